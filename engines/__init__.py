@@ -1,0 +1,1 @@
+"""Prompt in, text out: the `Engine` contract and the engines that keep it."""

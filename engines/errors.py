@@ -1,0 +1,59 @@
+"""Errors that users can cause or must hear about, worded for them."""
+
+from pydantic import ValidationError
+
+
+class ChatspaceError(Exception):
+    """Its text is shown as it is: on the page, in the terminal, or as an API error."""
+
+
+class LoadError(ChatspaceError):
+    """The model can't be started. The text gives the cause and the next step."""
+
+
+class UnsupportedModel(LoadError):
+    """This engine can't run the model, though another may."""
+
+
+class EngineError(ChatspaceError):
+    """The engine failed while it served a request that was in order."""
+
+
+class Busy(ChatspaceError):
+    """Nothing is wrong with the request, but it has to be sent again later."""
+
+    def __init__(self, message: str, retry_after: int = 5) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class InvalidRequest(ChatspaceError):
+    """The request or setting is at fault. `field` names the part, where one part is."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+    @classmethod
+    def from_validation(cls, error: ValidationError) -> "InvalidRequest":
+        """The first of pydantic's complaints, as one line that starts with the field's name."""
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"])) or None
+        reason = first["msg"].removeprefix("Value error, ")
+        return cls(f"{field}: {reason}" if field else reason, field)
+
+
+class ContextOverflow(InvalidRequest):
+    """The prompt leaves no room for a reply."""
+
+    def __init__(self, tokens: int, context: int) -> None:
+        super().__init__(
+            f"This is too long for the model: it takes {tokens:,} tokens, and the model's context holds "
+            f"{context:,}, reply included. Shorten it.",
+            "messages",
+        )
+        self.tokens = tokens
+        self.context = context
+
+    def __reduce__(self) -> tuple[type, tuple[int, int]]:
+        return ContextOverflow, (self.tokens, self.context)

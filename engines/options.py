@@ -1,0 +1,43 @@
+"""The settings that decide which model is loaded, and how. Each is a flag, a variable and an option of `load`."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Report = Callable[[str], None]
+"""Takes one line on what loading is doing now."""
+
+
+class EngineOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: str = Field(
+        default="HuggingFaceTB/SmolLM2-360M-Instruct",
+        min_length=1,
+        description="A Hub id, id:QUANT, id/file.gguf, or a local folder or file.",
+    )
+    revision: str | None = Field(default=None, description="A branch, tag or commit of the model.")
+    engine: str = Field(
+        default="auto", description="auto, fastcpu, transformers, llama-cpp, mlx, openai, or module:Class."
+    )
+    base_url: str | None = Field(default=None, description="An OpenAI-compatible server, for the openai engine.")
+    base_model: str | None = Field(default=None, description="The base of a LoRA adapter, if not the one it names.")
+    quantize: Literal["bnb.nf4", "bnb.nf4-dq", "bnb.fp4", "bnb.fp4-dq", "bnb.int8", "gptq.int4"] | None = Field(
+        default=None, description="Quantised weights, on the transformers engine."
+    )
+    precision: Literal["float32", "bfloat16", "float16"] | None = Field(
+        default=None, description="The number format of the transformers engine."
+    )
+    compile: bool = Field(default=False, description="Use torch.compile, on the transformers engine.")
+    trust_remote_code: bool = Field(default=False, description="Run the Python code in the model's repo.")
+    context: int | None = Field(
+        default=None, ge=16, description="Tokens of prompt and reply together. Default: the model's, up to 8192."
+    )
+    threads: int | None = Field(default=None, ge=1, description="CPU threads. Default: the cores it may use.")
+    cache_memory: int | None = Field(
+        default=None, ge=1, description="Megabytes for keeping chats warm. Default: a quarter of the free memory."
+    )
+    drafts: bool = Field(default=True, description="Guess tokens ahead from the chat's own text. Same text, sooner.")
+    prompt_format: str | None = Field(default=None, description="A format's name, or a Jinja chat template file.")
+    system_prompt: str | None = Field(default=None, description="The system prompt that chats start with.")

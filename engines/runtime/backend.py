@@ -1,0 +1,67 @@
+"""The inner seam: a back end only runs the model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+
+
+class Feed(NamedTuple):
+    """New tokens for the end of one slot."""
+
+    slot: int
+    tokens: Sequence[int]
+    wanted: int
+    """For how many of the last tokens logits are wanted: 0 in the middle of a prompt, above 1 with drafts."""
+
+
+class Backend(ABC):
+    """A model with a cache per slot. It is built on one thread and only ever called on that one.
+
+    Slots are numbered from 0 to `max_slots - 1` and start empty. The scheduler sees to it that token ids are
+    below `vocab_size`, that no slot outgrows `context`, and that a step names a slot once.
+    """
+
+    context: int
+    vocab_size: int
+    precision: str
+    max_slots: int = 256
+    max_running: int = 32
+    """How many requests may share a step."""
+    chunk_tokens: int = 256
+    """The most prompt tokens in one step."""
+    draft_cost: float = 0.1
+    """What checking one more token adds to a step, as a share of a one-token step."""
+    rewinds_freely: bool = True
+    """False for a cache that can only go back to a `snapshot`. It gets no drafts."""
+    memory_limit: int | None = None
+    """Bytes there are for caches, where they don't come from free main memory (a GPU, a fixed pool)."""
+
+    @abstractmethod
+    def step(self, feeds: Sequence[Feed]) -> Logits:
+        """Append each feed to its slot. Returns the wanted logits in feed order, as [rows, vocab_size].
+
+        They need only stay valid until the next step. After an exception, each of the slots is rewound to 0.
+        """
+
+    @abstractmethod
+    def rewind(self, slot: int, length: int) -> int:
+        """Keep at most the first `length` tokens, and say how many were kept. At 0, free the slot's memory."""
+
+    @abstractmethod
+    def memory(self, length: int) -> int:
+        """Bytes of cache that a slot of `length` tokens takes."""
+
+    def copy(self, source: int, target: int, length: int) -> int:
+        """Fill an empty slot with up to the first `length` tokens of another, and say how many it got."""
+        return 0
+
+    def snapshot(self, slot: int) -> None:  # noqa: B027 - only for caches that can't rewind freely
+        """A later turn is likely to rewind to the slot's present length."""
+
+    def close(self) -> None:  # noqa: B027 - most back ends leave it to the garbage collector
+        """Free the model."""
