@@ -1,20 +1,167 @@
 """From a model's name and options to a running engine."""
 
 import importlib
-from typing import Any
+import importlib.util
+import logging
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pydantic import ValidationError
+
+from engines import machine
 from engines.contract import Engine
+from engines.errors import InvalidRequest, LoadError, UnsupportedModel
 from engines.options import EngineOptions, Report
 from engines.sampling import Sampling, SamplingDefaults
 
+if TYPE_CHECKING:
+    from engines.hub import Source
+
+log = logging.getLogger("chatspace")
+
+
+class Local(NamedTuple):
+    backend: str
+    library: str
+    install: str
+
+
+LOCAL = {
+    "fastcpu": Local("engines.fastcpu.backend:FastCpuBackend", "numba", "numba"),
+    "transformers": Local("engines.transformers.backend:TransformersBackend", "transformers", "transformers"),
+    "llama-cpp": Local("engines.llama_cpp.backend:LlamaCppBackend", "llama_cpp", "llama-cpp-python"),
+    "mlx": Local("engines.mlx:MlxBackend", "mlx_lm", 'mlx-lm "mlx[cpu]"' if sys.platform == "linux" else "mlx-lm"),
+}
+ONLY_TRANSFORMERS = ("quantize", "precision", "compile", "trust_remote_code")
+EVERY_ENGINE = ("model", "engine", "system_prompt")
+
 
 def load(model: str, engine: str = "auto", **options: Any) -> Engine:
+    """Fetch and start a model. `options` are the command line's flags: `context=4096`, `temperature=0.2`."""
     defaults = Sampling(**{name: options.pop(name, None) for name in SamplingDefaults.model_fields})
-    return open_engine(EngineOptions(model=model, engine=engine, **options), defaults, print)
+    try:
+        checked = EngineOptions(model=str(model), engine=engine, **options)
+    except ValidationError as error:
+        raise InvalidRequest.from_validation(error) from None
+    return open_engine(checked, defaults, log.info)
 
 
 def open_engine(options: EngineOptions, defaults: Sampling, report: Report) -> Engine:
-    module, _, name = options.engine.partition(":")
-    engine: Engine = getattr(importlib.import_module(module), name)()
+    if options.engine == "openai" or (options.engine == "auto" and options.base_url):
+        from engines.remote import RemoteEngine
+
+        _refuse(options, "openai", allowed=("base_url",))
+        engine: Engine = RemoteEngine(options)
+        report(f"Engine: openai, in front of {engine.model}")
+    elif ":" in options.engine:
+        engine = _open_plug_in(options)
+        report(f"Engine: {options.engine}, as asked")
+    elif options.engine in ("auto", *LOCAL):
+        engine = _open_local(options, report)
+    else:
+        raise LoadError(f"There is no engine {options.engine}: use auto, {', '.join(LOCAL)}, openai or module:Class.")
+    for name in defaults.model_fields_set - engine.supports:
+        raise LoadError(f"The {engine.name} engine can't honour {_flag(name)}: leave it out.")
     engine.defaults = defaults.over(engine.defaults)
     return engine
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def _changed(options: EngineOptions) -> list[str]:
+    return [name for name in options.model_dump(exclude_defaults=True) if name not in EVERY_ENGINE]
+
+
+def _refuse(options: EngineOptions, engine: str, allowed: tuple[str, ...]) -> None:
+    for name in _changed(options):
+        if name not in allowed:
+            raise LoadError(f"The {engine} engine can't honour {_flag(name)}: leave it out, or change --engine.")
+
+
+def _open_plug_in(options: EngineOptions) -> Engine:
+    """A plug-in's constructor gets the options that it names as parameters."""
+    import inspect
+
+    module, _, name = options.engine.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        plug_in = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise LoadError(f"Can't import the engine {options.engine} ({error}): check its name and folder.") from None
+    if not (isinstance(plug_in, type) and issubclass(plug_in, Engine)) or inspect.isabstract(plug_in):
+        raise LoadError(f"{options.engine} must be a subclass of chatspace.Engine with a stream method.")
+    takes = tuple(option for option in inspect.signature(plug_in).parameters if option in EngineOptions.model_fields)
+    _refuse(options, options.engine, takes)
+    engine = plug_in(**{option: getattr(options, option) for option in takes})
+    engine.model = engine.model or (options.model if "model" in options.model_fields_set else name)
+    return engine
+
+
+def _candidates(options: EngineOptions, source: "Source") -> list[tuple[str, str]]:
+    """The engines to try in turn, each with the reason for it."""
+    if options.engine != "auto":
+        return [(options.engine, "as asked")]
+    if source.gguf:
+        return [("llama-cpp", f"for the GGUF file {source.gguf.name}")]
+    if picked := [name for name in _changed(options) if name in ONLY_TRANSFORMERS]:
+        return [("transformers", f"for {_flag(picked[0])}")]
+    if "quantization" in source.read_json("config.json"):
+        return [("mlx", "for a checkpoint that MLX quantised")]
+    if machine.is_apple_silicon():
+        return [("mlx", "for Apple silicon"), ("transformers", "")]
+    if machine.has_gpu():
+        return [("transformers", "for the GPU")]
+    return [("fastcpu", "the fastest on a CPU"), ("transformers", "")]
+
+
+def _backend(name: str, options: EngineOptions) -> Callable[..., Any]:
+    others = ("base_url", *(() if name == "transformers" else ONLY_TRANSFORMERS), *(["threads"] * (name == "mlx")))
+    _refuse(options, name, tuple(option for option in EngineOptions.model_fields if option not in others))
+    if importlib.util.find_spec(LOCAL[name].library) is None:
+        raise LoadError(f"The {name} engine needs a library that isn't installed: pip install {LOCAL[name].install}")
+    module, _, backend = LOCAL[name].backend.partition(":")
+    # Imported on the model's thread: MLX ties what it makes to the thread that made it.
+    return lambda *args: getattr(importlib.import_module(module), backend)(*args)
+
+
+def _open_local(options: EngineOptions, report: Report) -> Engine:
+    from engines.adapters import with_adapter_merged
+    from engines.hub import fetch
+    from engines.runtime.local_engine import LocalEngine
+
+    if options.engine != "auto":
+        _backend(options.engine, options)  # refuse before a long download, not after
+    source = with_adapter_merged(fetch(options.model, options.revision, options, report), options, report)
+    candidates, passed_over = _candidates(options, source), ""
+    for name, reason in candidates:
+        build = partial(_backend(name, options), source, options, report)
+        if bool(source.gguf) != (name == "llama-cpp"):
+            has = "is a GGUF file, which only llama-cpp runs" if source.gguf else "has no GGUF file for llama-cpp"
+            raise LoadError(f"{options.model} {has}: use --engine auto.")
+        try:
+            engine = LocalEngine(name, build, options, names=source.aliases, inline=machine.is_zero_gpu())
+            break
+        except UnsupportedModel as error:
+            passed_over = f"since {error}"
+            if name == candidates[-1][0]:
+                raise UnsupportedModel(f"{error}: try --engine transformers.") from None
+    engine.revision, engine.defaults = source.revision, _models_own_defaults(source)
+    report(f"Engine: {name} ({engine.precision}, {engine.context:,} tokens of context), {reason or passed_over}")
+    return engine
+
+
+def _models_own_defaults(source: "Source") -> Sampling:
+    config = source.read_json("generation_config.json")
+    usable = {}
+    for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
+        try:
+            usable |= Sampling(**{name: config.get(name)}).given()
+        except InvalidRequest as error:  # such as top_k -1, which some engines take to mean off
+            log.warning("Ignoring a value in generation_config.json. %s", error)
+    return Sampling(**usable)

@@ -5,8 +5,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from engines.errors import LoadError
+
 Report = Callable[[str], None]
 """Takes one line on what loading is doing now."""
+
+DEFAULT_CONTEXT = 8192
 
 
 class EngineOptions(BaseModel):
@@ -41,3 +45,9 @@ class EngineOptions(BaseModel):
     drafts: bool = Field(default=True, description="Guess tokens ahead from the chat's own text. Same text, sooner.")
     prompt_format: str | None = Field(default=None, description="A format's name, or a Jinja chat template file.")
     system_prompt: str | None = Field(default=None, description="The system prompt that chats start with.")
+
+    def context_for(self, longest: int | None) -> int:
+        """The context to run with, for a model that was made for at most `longest` tokens."""
+        if self.context and longest and self.context > longest:
+            raise LoadError(f"{self.model} holds at most {longest:,} tokens: lower --context.")
+        return self.context or min(longest or DEFAULT_CONTEXT, DEFAULT_CONTEXT)

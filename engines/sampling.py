@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from engines.errors import InvalidRequest
 
@@ -47,13 +47,32 @@ class Sampling(SamplingDefaults):
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
     response_format: dict[str, Any] | None = Field(default=None, description="As in OpenAI's API.")
-    grammar: str | None = Field(default=None, description="A grammar in llguidance's Lark syntax.")
 
     def __init__(self, /, **fields: Any) -> None:
         try:
             super().__init__(**{name: value for name, value in fields.items() if value is not None})
         except ValidationError as error:
             raise InvalidRequest.from_validation(error) from None
+
+    @field_validator("response_format")
+    @classmethod
+    def _known_format(cls, value: dict[str, Any]) -> dict[str, Any]:
+        if value.get("type") not in ("text", "json_object", "json_schema"):
+            raise ValueError("its type must be text, json_object or json_schema")
+        details = value.get("json_schema")
+        if value["type"] == "json_schema" and not (isinstance(details, dict) and isinstance(details.get("schema"), dict)):
+            raise ValueError("json_schema.schema must be a JSON schema")
+        return value
+
+    @property
+    def json_schema(self) -> dict[str, Any] | None:
+        """The schema that the reply must follow, if any."""
+        match self.response_format:
+            case {"type": "json_object"}:
+                return {"type": "object"}
+            case {"type": "json_schema", "json_schema": {"schema": schema}}:
+                return dict(schema)
+        return None
 
     def given(self) -> dict[str, Any]:
         """The fields that were set on purpose."""

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from engines.prompting.vocabulary import Vocabulary
+
 Logits = NDArray[np.float32]
 
 
@@ -26,6 +28,7 @@ class Backend(ABC):
     below `vocab_size`, that no slot outgrows `context`, and that a step names a slot once.
     """
 
+    vocabulary: Vocabulary
     context: int
     vocab_size: int
     precision: str

@@ -1,0 +1,62 @@
+"""Running one heavy job in a process of its own, so that its libraries and memory go when it ends.
+
+`multiprocessing` won't do: it imports the main script again, and app.py loads a model when it is imported.
+"""
+
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from typing import Any
+
+from engines.errors import ChatspaceError, LoadError
+
+
+def run_apart(function: str, *args: Any, doing: str) -> None:
+    """Call `module:function`. `doing` names the job in an error, as in "Packing the model"."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environment) as child,
+    ):
+        assert child.stdin and child.stdout
+        pickle.dump((function, args), child.stdin)
+        child.stdin.flush()
+        outcome = child.stdout.read()
+        if not outcome:
+            log.seek(0)
+            last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            cause = "it was killed, most likely for lack of memory" if child.wait() == -9 else last_words
+            raise LoadError(f"{doing} failed: {cause}.")
+    if error := pickle.loads(outcome):
+        raise error
+
+
+def _main() -> None:
+    function, args = pickle.load(sys.stdin.buffer)
+    answer = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what libraries print must not mix with the answer
+
+    def end_with_parent() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    if sys.platform != "win32":  # there, a blocked read of the input stalls the loading of libraries
+        threading.Thread(target=end_with_parent, daemon=True).start()
+    module, name = function.split(":")
+    error = None
+    try:
+        getattr(importlib.import_module(module), name)(*args)
+    except (ChatspaceError, OSError) as caught:
+        error = caught
+    with answer:
+        pickle.dump(error, answer)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,109 @@
+"""fastcpu as a back end: packs a model the first time, checks itself against float32, and runs steps."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from engines.apart import run_apart
+from engines.disk_cache import cached_folder, digest, stamp
+from engines.errors import UnsupportedModel
+from engines.fastcpu.attention import PAGE
+from engines.fastcpu.compiling import BUILD, SOURCES, compile_in_background
+from engines.fastcpu.runner import Runner, read_facts
+from engines.fastcpu.tile import TILE
+from engines.hub import Source
+from engines.machine import require_memory, usable_cores
+from engines.options import EngineOptions, Report
+from engines.prompting.vocabulary import read_vocabulary
+from engines.runtime.backend import Backend, Feed, Logits
+from engines.runtime.sampler import log_softmax
+
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+LARGEST_KL = 0.01
+
+
+def mean_kl(reference: Logits, logits: Logits) -> float:
+    """The mean KL divergence of each row of `logits` from the same row of `reference`."""
+    pairs = ((log_softmax(np.float32(p)), log_softmax(q)) for p, q in zip(reference, logits, strict=True))  # type: ignore[arg-type]
+    return float(np.mean([(np.exp(p) * (p - q)).sum() for p, q in pairs]))
+
+
+def packed_folder(source: Source, report: Report) -> Path:
+    config = source.read_json("config.json")
+    if config.get("model_type") not in ARCHITECTURES:
+        raise UnsupportedModel(f"fastcpu doesn't run the {config.get('model_type')} architecture")
+    if "quantization_config" in config or "quantization" in config:
+        raise UnsupportedModel("fastcpu doesn't read quantised checkpoints")
+    if any(file.suffix != ".safetensors" for file in source.weights):
+        raise UnsupportedModel("fastcpu only reads safetensors")
+    compile_in_background()
+
+    def make(folder: Path) -> None:
+        report("Packing the model and compiling for this CPU (the first start only)")
+        try:
+            run_apart("engines.fastcpu.packing:pack", source, folder, doing="Packing the model")
+        except UnsupportedModel as error:
+            (folder / "refused.txt").write_text(str(error), encoding="utf-8")
+
+    version = digest(SOURCES, stamp(source.folder / name for name in source.files))
+    folder = cached_folder(f"packed/{digest(source.folder)}", version, make)
+    if (folder / "refused.txt").exists():
+        raise UnsupportedModel((folder / "refused.txt").read_text(encoding="utf-8"))
+    return folder
+
+
+class FastCpuBackend(Backend):
+    max_running = 64
+    draft_cost = 0.06 if TILE.zero else 0.2
+
+    def __init__(self, source: Source, options: EngineOptions, report: Report) -> None:
+        folder = packed_folder(source, report)
+        verdict, facts = folder / f"verdict-{BUILD}.json", read_facts(folder)
+        divergence = None
+        with contextlib.suppress(OSError, ValueError):
+            divergence = _accepted(json.loads(verdict.read_bytes()))
+        require_memory((folder / "weights.bin").stat().st_size, source.name)
+        self.vocabulary = read_vocabulary(facts["tokenizer"])
+        self.context = options.context_for(facts["longest"])
+        self.precision = f"int8, {TILE.name}"
+        threads = options.threads or usable_cores()
+        self._runner = Runner(folder, facts, self.max_slots, max(self.context, len(facts["sample"])), threads)
+        self.vocab_size = self._runner.shape.vocab
+        if divergence is None:
+            logits = self.step([Feed(0, facts["sample"], len(facts["sample"]))])
+            divergence = mean_kl(np.load(folder / "reference.npy"), logits)
+            self.rewind(0, 0)
+            with contextlib.suppress(OSError):
+                verdict.write_text(json.dumps(divergence))
+            if not divergence <= LARGEST_KL:
+                self.close()
+        self.divergence = _accepted(divergence)
+
+    def step(self, feeds: Sequence[Feed]) -> Logits:
+        return self._runner.run(feeds)
+
+    def rewind(self, slot: int, length: int) -> int:
+        return self._runner.rewind(slot, length)
+
+    def memory(self, length: int) -> int:
+        return -(-length // PAGE) * self._runner.page_bytes
+
+    def copy(self, source: int, target: int, length: int) -> int:
+        self._runner.pages.copy(source, target, length)
+        self._runner.lengths[target] = length
+        return length
+
+    def close(self) -> None:
+        self._runner.close()
+        del self._runner
+
+
+def _accepted(divergence: float) -> float:
+    if not divergence <= LARGEST_KL:
+        raise UnsupportedModel(
+            f"fastcpu isn't accurate enough on this model (KL {divergence:.3f} from float32, above {LARGEST_KL})"
+        )
+    return divergence

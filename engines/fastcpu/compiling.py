@@ -1,0 +1,61 @@
+"""Compiling the forward pass once per CPU and per version of the kernels."""
+
+import contextlib
+import threading
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from filelock import FileLock
+from numba import types
+
+from engines.disk_cache import digest, writable_folder
+from engines.fastcpu.forward import Model, Spare, Step, forward
+from engines.fastcpu.shape import Shape
+from engines.fastcpu.tile import TARGET
+from engines.fastcpu.vectors import KERNEL
+
+SOURCES = digest([path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))])
+BUILD = digest(SOURCES, TARGET, numba.__version__)
+"""Numba's own cache doesn't notice a change to a function in another file, so each build has its own folder."""
+
+_lock = threading.Lock()
+
+
+def _arrays(*kinds: tuple[Any, int]) -> list[Any]:
+    return [types.Array(dtype, dimensions, "C") for dtype, dimensions in kinds]
+
+
+def _signature() -> Any:
+    f4, i1, i2, i4, i8 = types.float32, types.int8, types.int16, types.int32, types.int64
+    model = [*_arrays((i8, 2), (f4, 3), (i8, 2), (f4, 2)), types.float64]
+    step = _arrays((i8, 2), (i8, 2), (i8, 1), (i8, 2), *[(f4, 2)] * 5, (i1, 1), (f4, 1))
+    spare = _arrays((f4, 2), (i4, 3), (i2, 3), (f4, 2), (i2, 3), (f4, 3), (f4, 3), (i8, 2), (f4, 3))
+    shape = types.NamedUniTuple(i8, len(Shape._fields), Shape)
+    tuples = map(types.NamedTuple, (model, step, spare), (Model, Step, Spare))
+    return (i8, *_arrays((i8, 2)), types.UniTuple(i8, 2), shape, *tuples)
+
+
+@cache
+def _compile() -> Any:
+    folder = writable_folder(f"kernels/{BUILD}")
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    try:
+        compiled = numba.njit(**KERNEL, cache=True)(forward)
+    finally:
+        numba.config.CACHE_DIR = usual
+    with contextlib.suppress(OSError), FileLock(folder / "lock"):  # a full disk only loses the saved copy
+        compiled.compile(_signature())
+    compiled.compile(_signature())
+    compiled.disable_compile()
+    return compiled
+
+
+def compiled_forward() -> Any:
+    with _lock:
+        return _compile()
+
+
+def compile_in_background() -> None:
+    threading.Thread(target=compiled_forward, name="chatspace-compile", daemon=True).start()

@@ -1,0 +1,152 @@
+"""One step of the model: the function that every thread of the team runs."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from engines.fastcpu.attention import PAGE, attend, place_head, remember
+from engines.fastcpu.linear import ADD, GATE, LOG2_E, SET, project, quantize
+from engines.fastcpu.shape import DOWN, GATE_UP, OUT, QKV
+from engines.fastcpu.team import claim, finish, first_task
+from engines.fastcpu.tile import COLUMNS, ZERO
+from engines.fastcpu.vectors import LANES, address_of, inline, load, view, store
+
+ROUND, PROJECT, REMEMBER, ATTEND = range(4)
+"""The kinds of phase."""
+TOKENS_PER_TASK = 4
+
+
+class Model(NamedTuple):
+    matrices: Any  # [4 * layers + 1, 5]: outputs, inputs, and the addresses of gains, columns and weights
+    head_gains: Any  # [layers, 2, head]: the norms of queries and keys
+    layers: Any  # [layers, 2]: whether it uses RoPE, and its window
+    turns: Any  # [context + 1, head]: RoPE's cosines and sines. The last row turns nothing
+    epsilon: float
+
+
+class Step(NamedTuple):
+    phases: Any  # [phases, 2]: kind, matrix
+    blocks: Any  # [blocks, 4]: first row, tokens, position, slot. A block is a few neighbouring tokens of one feed
+    wanted: Any  # [wanted]: the rows whose logits are wanted
+    pages: Any  # [slots, pages]: addresses
+    x: Any  # [rows, hidden]: the residual stream
+    qkv: Any  # [rows, (heads + 2 * key_heads) * head]
+    mixed: Any  # [rows, heads * head]
+    inner: Any  # [rows, inner]
+    logits: Any  # [wanted, padded vocab]
+    rounded: Any  # [rows * widest], int8: the input of the next product
+    scales: Any  # [rows]
+
+
+class Spare(NamedTuple):
+    """Working space. Each array's first axis is the thread."""
+
+    row: Any  # [widest]
+    sums: Any  # [rows at once, 64], int32
+    queries: Any  # [queries, head], int16
+    query_scales: Any  # [queries]
+    weights: Any  # [queries, 64], int16
+    mixed: Any  # [queries, head]
+    masses: Any  # [queries, 16]
+    peaks: Any  # [queries], int64
+    shares: Any  # [queries, 2]
+
+
+def phases_for(layers: int, logits: bool) -> Any:
+    phases = []
+    for first in range(0, 4 * layers, 4):
+        phases += [(ROUND, first), (PROJECT, first), (REMEMBER, first), (ATTEND, first)]
+        phases += [(kind, first + matrix) for matrix in (OUT, GATE_UP, DOWN) for kind in (ROUND, PROJECT)]
+    # Without logits, nothing after the last layer's keys and values is ever read.
+    return np.array([*phases, (ROUND, 4 * layers), (PROJECT, 4 * layers)] if logits else phases[:-7], np.int64)
+
+
+@inline
+def _round(shape: Any, model: Any, step: Any, matrix: int, first: int, spare: Any) -> None:
+    """Norm some tokens' inputs to a matrix, where the model does, and round them."""
+    _, width, gains, _, _ = model.matrices[matrix]
+    final, role = matrix == 4 * shape.layers, matrix % 4
+    source = step.mixed if role == OUT else step.inner if role == DOWN else step.x
+    gain = view(gains, (width,), np.float32)
+    for row in range(first, min(first + TOKENS_PER_TASK, len(step.wanted) if final else len(step.x))):
+        out = step.rounded[row * width : (row + 1) * width]
+        scale, squares = quantize(source[step.wanted[row] if final else row], gain, spare, out, ZERO)
+        normed = role in (QKV, GATE_UP)
+        step.scales[row] = scale / np.sqrt(squares / shape.true_hidden + model.epsilon) if normed else scale
+
+
+@inline
+def _project(shape: Any, model: Any, step: Any, matrix: int, tile: int, sums: Any) -> None:
+    outputs, width, _, columns, weights = model.matrices[matrix]
+    final, role = matrix == 4 * shape.layers, matrix % 4
+    out = step.logits if final else step.qkv if role == QKV else step.inner if role == GATE_UP else step.x
+    project(
+        view(address_of(step.rounded), (len(out), width), np.int8),
+        step.scales,
+        view(weights, (outputs // COLUMNS, width * COLUMNS), np.int8),
+        view(columns, (outputs // COLUMNS, 3, COLUMNS), np.float32),
+        out,
+        tile,
+        SET if role == QKV else GATE if role == GATE_UP else ADD,
+        sums,
+    )
+
+
+@inline
+def _head(shape: Any, model: Any, step: Any, layer: int, row: int, position: int, number: int, out: Any) -> float:
+    """Query or key number `number` of a token, ready for attention."""
+    x = step.qkv[row][number * shape.head : (number + 1) * shape.head]
+    gain = model.head_gains[layer, np.intp(number >= shape.heads)]
+    turn = model.turns[position if model.layers[layer, 0] else -1]
+    return place_head(x, gain, turn, shape.normed_head, model.epsilon, out)
+
+
+@inline
+def _attention(shape: Any, model: Any, step: Any, kind: int, layer: int, task: int, spare: Any, thread: int) -> None:
+    """For one block and one key head: store the keys and values, or, in the phase after, attend to them."""
+    key_head, head, group = task // len(step.blocks), shape.head, shape.heads // shape.key_heads
+    first, tokens, position, slot = step.blocks[task % len(step.blocks)]
+    pages, offset = step.pages[slot], (layer * shape.key_heads + key_head) * PAGE * (4 * head + 12)
+    queries, scales, mixed = spare.queries[thread], spare.query_scales[thread], spare.mixed[thread]
+    if kind == REMEMBER:
+        for token in range(tokens):
+            at, value = position + token, (shape.heads + shape.key_heads + key_head) * head
+            scale = _head(shape, model, step, layer, first + token, at, shape.heads + key_head, queries[0])
+            remember(pages[at // PAGE] + offset, at % PAGE, queries[0], scale, step.qkv[first + token][value:])
+        return
+    for row in range(tokens * group):
+        token, number = row // group, key_head * group + row % group
+        scale = _head(shape, model, step, layer, first + token, position + token, number, queries[row])
+        scales[row] = scale * (LOG2_E / math.sqrt(shape.true_head))
+    space = spare.sums[thread], spare.weights[thread], mixed, spare.masses[thread], spare.peaks[thread]
+    window = model.layers[layer, 1]
+    attend(queries[: tokens * group], scales, group, position, window, pages, offset, (*space, spare.shares[thread]))
+    for token in range(tokens):
+        for at in range(0, group * head, LANES):
+            store(step.mixed[first + token], key_head * group * head + at, load(mixed, token * group * head + at))
+
+
+def forward(thread: int, counters: Any, nap: Any, shape: Any, model: Any, step: Any, spare: Any) -> None:
+    fetched = 0
+    for phase in range(len(step.phases)):
+        kind, matrix = step.phases[phase]
+        if kind == ROUND:
+            rows = len(step.wanted) if matrix == 4 * shape.layers else len(step.x)
+            tasks = (rows + TOKENS_PER_TASK - 1) // TOKENS_PER_TASK
+        elif kind == PROJECT:
+            tasks, fetched = model.matrices[matrix, 0] // COLUMNS, 0
+        else:
+            tasks = len(step.blocks) * shape.key_heads
+        done, task = 0, claim(counters, phase, thread, tasks)
+        while task >= 0:
+            if kind == ROUND:
+                _round(shape, model, step, matrix, task * TOKENS_PER_TASK, spare.row[thread])
+            elif kind == PROJECT:
+                _project(shape, model, step, matrix, task, spare.sums[thread])
+            else:
+                _attention(shape, model, step, kind, matrix // 4, task, spare, thread)
+            done, task = done + 1, claim(counters, phase, thread, tasks)
+        outputs, width, _, _, weights = model.matrices[min(matrix + (kind != ROUND), 4 * shape.layers)]
+        ahead = weights + first_task(counters, thread, outputs // COLUMNS) * COLUMNS * width
+        fetched = finish(counters, phase, done, tasks, ahead, fetched, nap)

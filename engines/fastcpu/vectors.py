@@ -1,0 +1,206 @@
+"""Sixteen floats as one value that kernels can do arithmetic on.
+
+LLVM maps it to whatever vector registers the CPU has. Every operation is spelt out, with no fast-math, so a
+result never depends on how the compiler unrolled a loop.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+
+# Without reference counts: threads would fight over those of the arrays they share.
+KERNEL = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+kernel = njit(**KERNEL, no_cpython_wrapper=True)
+inline = njit(**KERNEL, no_cpython_wrapper=True, forceinline=True)
+
+
+class VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Vector")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+Vector = VectorType()
+
+
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """Call one of LLVM's intrinsics."""
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def pick(builder: Any, vector: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+
+def repeat(builder: Any, scalar: Any, count: int) -> Any:
+    one = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, I32(0))
+    return pick(builder, one, [0] * count)
+
+
+def lanewise(emit: Callable[..., Any], result: Any = Vector) -> Any:
+    """An operation on up to three vectors. A number in place of a vector stands for sixteen of itself."""
+
+    def typed(*kinds: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            vectors = [
+                arg if kind == Vector else repeat(builder, context.cast(builder, arg, kind, types.float32), LANES)
+                for arg, kind in zip(args, kinds, strict=True)
+            ]
+            return emit(builder, *vectors)
+
+        return result(*kinds), generate
+
+    arities = [lambda _, a: typed(a), lambda _, a, b: typed(a, b), lambda _, a, b, c: typed(a, b, c)]
+    return intrinsic(arities[emit.__code__.co_argcount - 2])
+
+
+def _define(operation: Any, implementation: Any) -> None:
+    @overload(operation, jit_options={"forceinline": True})
+    def choose(a, b):  # type: ignore[no-untyped-def]  # Numba compares this signature with the lambda's
+        return (lambda a, b: implementation(a, b)) if Vector in (a, b) else None
+
+
+_define(operator.add, lanewise(lambda builder, a, b: builder.fadd(a, b)))
+_define(operator.sub, lanewise(lambda builder, a, b: builder.fsub(a, b)))
+_define(operator.mul, lanewise(lambda builder, a, b: builder.fmul(a, b)))
+_define(operator.truediv, lanewise(lambda builder, a, b: builder.fdiv(a, b)))
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    for distance in (8, 4, 2, 1):
+        vector = combine(vector, pick(builder, vector, [lane ^ distance for lane in range(LANES)]))
+    return builder.extract_element(vector, I32(0))
+
+
+def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
+
+
+def _hadamard(builder: Any, vector: Any) -> Any:
+    for distance in (1, 2, 4, 8):
+        signs = FLOATS([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+        vector = _multiply_add(builder, vector, signs, pick(builder, vector, [i ^ distance for i in range(LANES)]))
+    return vector
+
+
+ROUNDER = 1.5 * 2**23
+"""Adding this rounds a float to an integer, which then stands in the low bits."""
+
+
+def _exp2(builder: Any, x: Any) -> Any:
+    def all_(number: float) -> Any:
+        return FLOATS([float(np.float32(number))] * LANES)
+
+    x = _larger(builder, all_(-80), x)  # far from denormals, which are slow
+    rounded = builder.fadd(x, all_(ROUNDER))
+    fraction = builder.fsub(x, builder.fsub(rounded, all_(ROUNDER)))
+    fit = np.polynomial.Chebyshev.interpolate(np.exp2, 4, [-0.5, 0.5]).convert(kind=np.polynomial.Polynomial).coef
+    value = all_(fit[-1])
+    for coefficient in fit[-2::-1]:
+        value = _multiply_add(builder, value, fraction, all_(coefficient))
+    exponent = builder.shl(builder.bitcast(rounded, INTS), INTS([23] * LANES))
+    return builder.bitcast(builder.add(builder.bitcast(value, INTS), exponent), FLOATS)
+
+
+def _keep_between(builder: Any, vector: Any, low: Any, high: Any) -> Any:
+    lanes = FLOATS([float(lane) for lane in range(LANES)])
+    inside = builder.and_(builder.fcmp_ordered(">=", lanes, low), builder.fcmp_ordered("<", lanes, high))
+    return builder.select(inside, vector, FLOATS([-math.inf] * LANES))
+
+
+splat = lanewise(lambda builder, a: a)
+multiply_add = lanewise(_multiply_add)
+larger = lanewise(_larger)
+smaller = lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+magnitude = lanewise(lambda builder, a: call(builder, "llvm.fabs.v16f32", FLOATS, a))
+total = lanewise(lambda builder, a: _fold(builder, a, builder.fadd), types.float32)
+highest = lanewise(lambda builder, a: _fold(builder, a, lambda x, y: _larger(builder, x, y)), types.float32)
+hadamard = lanewise(_hadamard)
+"""The 16-wide Hadamard transform, four times too long."""
+exp2 = lanewise(_exp2)
+"""2 to the power of x, to 4 parts in a million, for x up to 127. Below -80 it gives 2**-80."""
+keep_between = lanewise(_keep_between)
+"""Lanes from `low` up to, but not including, `high`. The others become minus infinity."""
+
+
+def _pointer(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    data = builder.gep(context.make_array(kind)(context, builder, array).data, [index])
+    return builder.bitcast(data, ir.VectorType(context.get_data_type(kind.dtype), LANES).as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """`array.flat[index : index + 16]`, from floats or from 32-bit integers."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        value = builder.load(_pointer(context, builder, array, *args), align=1)
+        return value if array.dtype == types.float32 else builder.sitofp(value, FLOATS)
+
+    return Vector(array, types.intp), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """`array.flat[index : index + 16] = vector`. For 8-bit and 16-bit arrays it is rounded, and wraps around."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
+        pointer, value = _pointer(context, builder, array, args[0], args[1]), args[2]
+        if array.dtype != types.float32:
+            rounded = builder.bitcast(builder.fadd(value, FLOATS([ROUNDER] * LANES)), INTS)
+            value = builder.trunc(rounded, ir.VectorType(context.get_data_type(array.dtype), LANES))
+        builder.store(value, pointer, align=1)
+
+    return types.void(array, types.intp, Vector), generate
+
+
+@intrinsic
+def power_of_two(_: Any, exponent: Any) -> Any:
+    """Exactly 2 to a whole power from -126 to 127."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.add(args[0], I32(127)), I32(23)), ir.FloatType())
+
+    return types.float32(types.int32), generate
+
+
+@intrinsic
+def view(_: Any, address: Any, shape: Any, dtype: Any) -> Any:
+    """The memory at `address` as an array. (`numba.carray` needs reference counts.)"""
+    kind = types.Array(dtype.instance_type, len(shape), "C")
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        array, sizes = context.make_array(kind)(context, builder), cgutils.unpack_tuple(builder, args[1])
+        strides = [I64(kind.dtype.bitwidth // 8)]
+        for size in sizes[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], size))
+        data = builder.inttoptr(args[0], array.data.type)
+        context.populate_array(array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
+        return array._getvalue()
+
+    return kind(types.intp, types.UniTuple(types.intp, len(shape)), dtype), generate
+
+
+@inline
+def address_of(array: Any) -> int:
+    return np.intp(array.ctypes.data)  # type: ignore[return-value]

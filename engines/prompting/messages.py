@@ -1,0 +1,92 @@
+"""Checking messages, and reshaping them for templates that take only some shapes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from engines.contract import Message
+from engines.errors import InvalidRequest
+from engines.reasoning import split_reasoning
+
+ROLES = ("system", "user", "assistant", "tool")
+
+
+def check_messages(messages: Sequence[Any]) -> None:
+    for number, message in enumerate(messages):
+        place = f"messages[{number}]"
+        if not isinstance(message, Mapping):
+            raise InvalidRequest(f"{place} must have a role and content, but is a {type(message).__name__}.", place)
+        if message.get("role") not in ROLES:
+            role = message.get("role")
+            raise InvalidRequest(f"{place} has the role {role!r}; use one of {', '.join(ROLES)}.", f"{place}.role")
+        content = message.get("content")
+        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+            raise InvalidRequest(f"{place} needs text as its content.", f"{place}.content")
+
+
+def for_template(message: Message) -> dict[str, Any]:
+    """Templates want reasoning in a field of its own, and a call's arguments as an object."""
+    shaped = {key: value for key, value in message.items() if value is not None}
+    shaped.setdefault("content", "")
+    if shaped["role"] == "assistant":
+        parts = split_reasoning(shaped["content"])
+        shaped["content"] = parts.answer
+        if reasoning := shaped.get("reasoning_content") or parts.reasoning:
+            shaped["reasoning_content"] = shaped["thinking"] = reasoning
+    if calls := shaped.pop("tool_calls", None):
+        shaped["tool_calls"] = [{**call, "function": _with_parsed_arguments(call["function"])} for call in calls]
+    return shaped
+
+
+def _with_parsed_arguments(function: Mapping[str, Any]) -> Mapping[str, Any]:
+    try:
+        return {**function, "arguments": json.loads(function["arguments"] or "{}")}
+    except (TypeError, ValueError, RecursionError):  # already an object, or a call that was cut off
+        return function
+
+
+def without_system_role(messages: Sequence[Message]) -> list[Message]:
+    """System text becomes the start of the user's message."""
+    return alternating([{**m, "role": "user"} if m["role"] == "system" else m for m in messages])
+
+
+def alternating(messages: Sequence[Message]) -> list[Message]:
+    """Empty replies are left out, and neighbours with the same role are joined."""
+    joined: list[Message] = []
+    for message in messages:
+        if message["role"] == "assistant" and not message["content"] and "tool_calls" not in message:
+            continue
+        last = joined[-1] if joined else None
+        if last and last["role"] == message["role"] != "tool" and "tool_calls" not in last:
+            joined[-1] = {**message, "content": f"{last['content']}\n\n{message['content']}"}
+        else:
+            joined.append(message)
+    return joined
+
+
+def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
+    """For a template with no place for tools: they are described in the system prompt, and used in plain text."""
+    plain: list[Message] = []
+    for message in messages:
+        if message["role"] == "tool":
+            message = {"role": "user", "content": f"The function returned:\n{message['content']}"}
+        elif "tool_calls" in message:
+            calls = [_as_json(call["function"]) for call in message["tool_calls"]]
+            message = {"role": "assistant", "content": "\n".join([message["content"], *calls]).strip()}
+        plain.append(message)
+    if not tools:
+        return plain
+    description = "\n".join(
+        [
+            "You can call these functions:",
+            *(_as_json(tool.get("function", tool)) for tool in tools),
+            'To call one, answer with nothing but {"name": "<its name>", "arguments": {<its arguments>}}.',
+        ]
+    )
+    if plain[0]["role"] == "system":
+        return [{"role": "system", "content": f"{plain[0]['content']}\n\n{description}"}, *plain[1:]]
+    return [{"role": "system", "content": description}, *plain]
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,191 @@
+"""The `Engine` over any back end that runs in this process."""
+
+import asyncio
+import contextlib
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from engines.contract import Engine, Prompt, Rendered, Reply, Visitor
+from engines.errors import InvalidRequest, LoadError
+from engines.machine import free_memory
+from engines.options import EngineOptions
+from engines.prompting.prompter import Prompter
+from engines.prompting.vocabulary import Vocabulary
+from engines.runtime.backend import Backend
+from engines.runtime.model_thread import ModelThread
+from engines.runtime.request import Request
+from engines.runtime.scheduler import Scheduler
+from engines.sampling import Sampling
+
+if TYPE_CHECKING:
+    from engines.runtime.grammar import Grammars
+
+HEARTBEAT_SECONDS = 0.25
+
+
+def cache_budget(backend: Backend, options: EngineOptions) -> int:
+    """Bytes for the caches of all chats. One chat of the full context always fits."""
+    one_chat = backend.memory(backend.context)
+    if options.cache_memory is None:
+        return max(backend.memory_limit or free_memory() // 4, one_chat)
+    if options.cache_memory * 2**20 < one_chat:
+        raise LoadError(
+            f"One chat of {backend.context:,} tokens takes {-(-one_chat // 2**20):,} MB: "
+            "raise --cache-memory or lower --context."
+        )
+    return min(options.cache_memory * 2**20, backend.memory_limit or 2**62)
+
+
+class LocalEngine(Engine):
+    def __init__(
+        self,
+        name: str,
+        build: Callable[[], Backend],
+        options: EngineOptions,
+        *,
+        names: Iterable[str] = (),
+        inline: bool = False,
+    ) -> None:
+        """`names` pick a prompt format for a model that has no template. With `inline` there is no model
+        thread: whoever reads a stream runs the model, which also works in a forked worker."""
+        self._thread = None if inline else ModelThread(build)
+        self._stop = weakref.finalize(self, self._thread.close if self._thread else lambda: None)
+        self._stepping = threading.Lock()
+        backend = self._thread.backend if self._thread else build()
+        self._prompter = Prompter(backend.vocabulary, backend.context, backend.vocab_size, options, names)
+        budget = cache_budget(backend, options)
+        self._scheduler = Scheduler(backend, budget, self._prompter.public_tokens, drafts=options.drafts)
+        self.name, self.model, self.precision, self.context = name, options.model, backend.precision, backend.context
+        self.supports = frozenset(
+            {*Sampling.model_fields, "completion", "token_ids", "continue", "render", *self._prompter.abilities}
+        )
+        if self._thread:
+            self._thread.start(self._scheduler)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._prompter.vocabulary
+
+    def stream(
+        self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None
+    ) -> Generator[Reply, None, None]:
+        return self._follow(self._request(prompt, sampling, visitor))
+
+    def _follow(self, request: Request) -> Generator[Reply, None, None]:
+        changed = threading.Event()
+        request.wake = changed.set
+        self._submit(request)
+        try:
+            while True:
+                self._wait(changed)
+                yield (reply := _latest(request))
+                if reply.finish_reason:
+                    return
+        finally:
+            request.cancelled = True
+
+    async def astream(
+        self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None
+    ) -> AsyncGenerator[Reply, None]:
+        if not self._thread:
+            async with contextlib.aclosing(super().astream(prompt, sampling, visitor=visitor)) as replies:
+                async for reply in replies:
+                    yield reply
+            return
+        request = await asyncio.to_thread(self._request, prompt, sampling, visitor)
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            if not changed.is_set():  # so a reader that is pacing itself costs the model nothing
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(changed.set)
+
+        request.wake = wake
+        self._submit(request)
+        try:
+            while True:
+                await changed.wait()
+                changed.clear()
+                yield (reply := _latest(request))
+                if reply.finish_reason:
+                    return
+        finally:
+            request.cancelled = True
+
+    def generate(self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None) -> Reply:
+        return self._finish_all([self._request(prompt, sampling, visitor)])[0]
+
+    def generate_batch(self, prompts: Iterable[Prompt], sampling: Sampling | None = None) -> list[Reply]:
+        # All are checked first, so that a bad prompt doesn't throw away finished work.
+        return self._finish_all([self._request(prompt, sampling, None) for prompt in prompts])
+
+    def _finish_all(self, requests: list[Request]) -> list[Reply]:
+        ended = threading.Event()
+        waiting, submitted = deque(requests), list[Request]()
+
+        def wake_at_end(request: Request) -> Callable[[], None]:
+            return lambda: ended.set() if request.over else None
+
+        try:
+            while waiting or submitted:
+                while waiting and len(submitted) < 2 * self._scheduler.backend.max_running:
+                    submitted.append(request := waiting.popleft())
+                    request.wake = wake_at_end(request)
+                    self._submit(request)
+                self._wait(ended)
+                submitted = [request for request in submitted if not _latest(request).finish_reason]
+        finally:
+            for request in submitted:
+                request.cancelled = True
+        return [request.reply for request in requests]
+
+    def render(self, prompt: Prompt, sampling: Sampling | None = None) -> Rendered:
+        prepared = self._prompter.prepare(prompt, (sampling or Sampling()).over(self.defaults).max_tokens)
+        return Rendered(prepared.text, prepared.tokens, prepared.dropped_messages)
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._prompter.encode_plain(text))
+
+    def close(self) -> None:
+        self._stop()
+
+    def _request(self, prompt: Prompt, sampling: Sampling | None, visitor: Visitor | None) -> Request:
+        started = time.perf_counter()
+        sampling = (sampling or Sampling()).over(self.defaults)
+        self._prompter.check_tokens(list(sampling.logit_bias), "logit_bias")
+        prepared = self._prompter.prepare(prompt, sampling.max_tokens)
+        constraint = None if sampling.json_schema is None else self._grammars.compile(sampling.json_schema)
+        return Request(prepared, self._prompter, sampling, visitor or Visitor(), constraint, started)
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from engines.runtime.grammar import Grammars
+
+        if not self._prompter.end_tokens:
+            raise InvalidRequest("This model has no end token, so it can't be held to a schema.", "response_format")
+        return Grammars(self.vocabulary, self._prompter.end_tokens, self._scheduler.backend.vocab_size)
+
+    def _submit(self, request: Request) -> None:
+        if self._thread:
+            return self._thread.submit(request)
+        with self._stepping:
+            self._scheduler.add(request)
+
+    def _wait(self, changed: threading.Event) -> None:
+        if self._thread:
+            changed.wait(HEARTBEAT_SECONDS)
+            changed.clear()
+        else:
+            with self._stepping:
+                self._scheduler.step()
+
+
+def _latest(request: Request) -> Reply:
+    if request.error:
+        raise request.error
+    return request.reply

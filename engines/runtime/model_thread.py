@@ -1,0 +1,66 @@
+"""The one thread that builds a back end and ever calls it."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from engines.errors import EngineError
+from engines.runtime.backend import Backend
+from engines.runtime.request import Request
+from engines.runtime.scheduler import Scheduler
+
+CLOSED = "The engine has been shut down."
+
+
+class ModelThread:
+    def __init__(self, build: Callable[[], Backend]) -> None:
+        """Waits for `build`, and raises what it raises."""
+        self._inbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._scheduler: Future[Scheduler | None] = Future()
+        self._open = True
+        self._lock = threading.Lock()
+        built: Future[Backend] = Future()
+        self._thread = threading.Thread(target=self._main, args=(build, built), name="chatspace-model", daemon=True)
+        self._thread.start()
+        self.backend = built.result()
+
+    def start(self, scheduler: Scheduler) -> None:
+        self._scheduler.set_result(scheduler)
+
+    def submit(self, request: Request) -> None:
+        if not self._thread.is_alive() and self._open:
+            raise EngineError("An engine doesn't survive a fork. Load it in the process that uses it.")
+        with self._lock:
+            if not self._open:
+                raise EngineError(CLOSED)
+            self._inbox.put(request)
+
+    def close(self) -> None:
+        with self._lock:
+            self._open = False
+            self._inbox.put(None)
+            if not self._scheduler.done():
+                self._scheduler.set_result(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _main(self, build: Callable[[], Backend], built: "Future[Backend]") -> None:
+        try:
+            built.set_result(build())
+        except BaseException as error:
+            return built.set_exception(error)
+        if scheduler := self._scheduler.result():
+            self._serve(scheduler)
+            for request in scheduler.requests:
+                request.fail(EngineError(CLOSED))
+        built.result().close()
+
+    def _serve(self, scheduler: Scheduler) -> None:
+        while True:
+            while not scheduler.requests or not self._inbox.empty():
+                request = self._inbox.get()
+                if request is None:
+                    return
+                scheduler.add(request)
+            scheduler.step()

@@ -1,0 +1,125 @@
+"""One reply being written: its tokens, its text, and the latest word on it for whoever waits."""
+
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from engines.contract import FinishReason, Reply, TokenLogprob, Visitor
+from engines.errors import ChatspaceError
+from engines.prompting.prompter import Prepared, Prompter
+from engines.reasoning import closer_of
+from engines.runtime.backend import Logits
+from engines.runtime.drafts import Drafter
+from engines.runtime.sampler import Sampler, largest, log_softmax
+from engines.runtime.text_stream import TextStream
+from engines.sampling import Sampling
+
+if TYPE_CHECKING:
+    from engines.runtime.grammar import Constraint
+
+
+class Request:
+    """The model's thread writes it. The waiting side reads `reply` and `error`, and sets `cancelled` and `wake`."""
+
+    def __init__(
+        self,
+        prompt: Prepared,
+        prompter: Prompter,
+        sampling: Sampling,
+        visitor: Visitor,
+        constraint: "Constraint | None",
+        started: float,
+    ) -> None:
+        self.prompt = prompt
+        self.visitor = visitor
+        self.tokens = array("i", prompt.tokens)
+        self.limit = min(len(self.tokens) + sampling.max_tokens, prompter.context)
+        self.drafter = Drafter(prompt.tokens)
+        self.slot: int | None = None
+        self.cached_tokens = self.read_tokens = self.queue_position = 0
+        self.finish_reason: FinishReason | None = None
+        self.error: ChatspaceError | None = None
+        self.cancelled = False
+        self.wake: Callable[[], None] = lambda: None
+        self._prompter = prompter
+        self._sampling = sampling
+        self._sampler = Sampler(sampling)
+        self._constraint = constraint
+        self._text = TextStream((*sampling.stop, *prompt.stops), strip_first_space=prompt.strip_first_space)
+        self._reasoning_ends = closer_of(prompt.opening) if constraint else ""
+        self._logprobs: list[TokenLogprob] = []
+        self._drafted = self._accepted = 0
+        self._started = started
+        self._first_token_seconds = 0.0
+        self.publish()
+
+    @property
+    def written(self) -> int:
+        return len(self.tokens) - len(self.prompt.tokens)
+
+    @property
+    def over(self) -> bool:
+        return self.cancelled or self.finish_reason is not None or self.error is not None
+
+    def take(self, rows: Logits, draft: Sequence[int]) -> int:
+        """Sample a token from each row for as long as `draft` guessed the one before. Returns the right guesses."""
+        self._first_token_seconds = self._first_token_seconds or time.perf_counter() - self._started
+        right = 0
+        while self._write(rows[right]) == (draft[right] if right < len(draft) else None) and not self.over:
+            right += 1
+        self._drafted += len(draft)
+        self._accepted += right
+        return right
+
+    def _write(self, logits: Logits) -> int:
+        logprobs = log_softmax(logits) if self._sampling.logprobs else None
+        if self._reasoning_ends and self._reasoning_ends in self._text.text:
+            self._reasoning_ends = ""
+        constraint = None if self._reasoning_ends else self._constraint  # a schema binds the answer alone
+        token = self._sampler.sample(logits, self.tokens, constraint.allowed() if constraint else None)
+        self.tokens.append(token)
+        if token in self._prompter.end_tokens:
+            self._finish("stop")
+            return token
+        if constraint:
+            constraint.add(token)
+        self.drafter.add(token)
+        piece = self._prompter.vocabulary.piece
+        if logprobs is not None:
+            others = largest(logprobs, self._sampling.top_logprobs) if self._sampling.top_logprobs else ()
+            top = tuple(TokenLogprob(piece(other), float(logprobs[other])) for other in others)
+            self._logprobs.append(TokenLogprob(piece(token), float(logprobs[token]), top))
+        self._text.add(piece(token))
+        if self._text.stopped:
+            self._finish("stop")
+        elif len(self.tokens) >= self.limit:
+            self._finish("length")
+        return token
+
+    def _finish(self, reason: FinishReason) -> None:
+        self._text.finish()
+        self.finish_reason = reason
+
+    def fail(self, error: ChatspaceError) -> None:
+        self.error = error
+        self.wake()
+
+    def publish(self) -> None:
+        self.reply = Reply(
+            self._text.text,
+            finish_reason=self.finish_reason,
+            prompt_tokens=len(self.prompt.tokens),
+            completion_tokens=self.written,
+            cached_tokens=self.cached_tokens,
+            read_tokens=self.read_tokens,
+            queue_position=self.queue_position,
+            dropped_messages=self.prompt.dropped_messages,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted,
+            first_token_seconds=self._first_token_seconds,
+            seconds=time.perf_counter() - self._started,
+            logprobs=tuple(self._logprobs),
+            opening=self.prompt.opening,
+        )
+        self.wake()

@@ -1,0 +1,113 @@
+"""From one row of logits to the next token."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engines.errors import EngineError
+from engines.runtime.backend import Logits
+from engines.sampling import Sampling
+
+GREEDY_BELOW = 1e-5
+FLOORS = (1e-3, 1e-5, 1e-7, 1e-14)
+"""Shares of the top token's probability. Only the tokens above the first floor that is low enough get sorted."""
+
+
+class Sampler:
+    """One request's sampler. Each token takes exactly one draw, so batching and drafts can't change the text."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+        self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
+        self._biased = np.array(list(sampling.logit_bias), np.intp)
+        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        self._uses: Counter[int] = Counter()
+        self._penalties: Logits | None = None
+        self._greedy = sampling.temperature < GREEDY_BELOW or sampling.top_p == 0 or sampling.top_k == 1
+
+    def sample(self, logits: Logits, history: Sequence[int], allowed: NDArray[np.bool_] | None = None) -> int:
+        """`history` is the prompt and the reply so far. `logits` is overwritten."""
+        self._adjust(logits, history)
+        if allowed is not None:
+            # Arithmetic, because a masked write mispredicts a branch on every other token.
+            logits -= ~allowed * np.float32(1e30)
+        token = int(logits.argmax())
+        if not np.isfinite(logits[token]):
+            raise EngineError("The model's output is not a number. Try a higher --precision, or check its weights.")
+        if not self._greedy:
+            token = self._draw(logits, logits[token])
+        self._count(token, len(logits))
+        return token
+
+    def _adjust(self, logits: Logits, history: Sequence[int]) -> None:
+        sampling = self._sampling
+        if sampling.repetition_penalty != 1 and sampling.repetition_window:
+            penalty = min(max(sampling.repetition_penalty, 1e-9), 1e9)
+            recent = np.array(history[-sampling.repetition_window :], np.intp)
+            seen = logits[recent]
+            logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if self._penalties is not None:
+            logits -= self._penalties
+        if len(self._biased):
+            logits[self._biased] += self._biases
+
+    def _count(self, token: int, vocab_size: int) -> None:
+        sampling = self._sampling
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            if self._penalties is None:
+                self._penalties = np.zeros(vocab_size, np.float32)
+            self._uses[token] += 1
+            self._penalties[token] = sampling.presence_penalty + sampling.frequency_penalty * self._uses[token]
+
+    def _draw(self, logits: Logits, top: np.float32) -> int:
+        """Temperature, then top-k, top-p and min-p, in the order that transformers applies them."""
+        sampling = self._sampling
+        weights = relative_weights(logits, top, min(sampling.temperature, 1e9))
+        draw = self._random.random()
+        if 0 < sampling.top_k < len(weights):
+            tokens = largest(weights, sampling.top_k)
+            ranked = weights[tokens]
+            mass = ranked.cumsum(dtype=np.float64)
+            nucleus = sampling.top_p * mass[-1]
+        else:
+            total = float(weights.sum())
+            uncut = sampling.top_p == 1 and sampling.min_p == 0
+            nucleus = (draw if uncut else sampling.top_p) * total
+            for floor in FLOORS:
+                tokens = np.flatnonzero(weights >= max(floor, sampling.min_p))
+                if floor <= sampling.min_p or weights[tokens].sum() >= nucleus:
+                    break
+            ranked = np.sort(weights[tokens])[::-1]
+            mass = ranked.cumsum(dtype=np.float64)
+            if uncut:  # the draw has already said where the token lies
+                return _token_at(min(int(mass.searchsorted(nucleus)), len(mass) - 1), ranked, tokens, weights)
+        last = min(int(mass.searchsorted(nucleus)), int(np.count_nonzero(ranked >= sampling.min_p)) - 1)
+        return _token_at(int(mass.searchsorted(draw * mass[last])), ranked, tokens, weights)
+
+
+def _token_at(rank: int, ranked: Logits, tokens: NDArray[np.intp], weights: Logits) -> int:
+    """The token with the weight `ranked[rank]`. Sorting weights alone is several times faster than argsort."""
+    equals = tokens[weights[tokens] == ranked[rank]]
+    return int(equals[rank - np.count_nonzero(ranked > ranked[rank])])
+
+
+def relative_weights(logits: Logits, top: np.float32, temperature: float = 1.0) -> Logits:
+    """Probabilities as shares of the top token's."""
+    scaled = logits - top
+    np.maximum(scaled, np.float32(-60 * temperature), out=scaled)  # denormal results are slow
+    scaled *= np.float32(1 / temperature)
+    return np.exp(scaled, out=scaled)
+
+
+def largest(values: Logits, count: int) -> NDArray[np.intp]:
+    """Where the `count` largest values are, largest first."""
+    count = min(count, len(values))
+    places = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    return places[np.argsort(-values[places], kind="stable")[:count]]
+
+
+def log_softmax(logits: Logits) -> Logits:
+    top = logits.max()
+    return logits - (top + np.log(relative_weights(logits, top).sum()))

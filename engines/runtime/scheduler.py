@@ -1,0 +1,162 @@
+"""Which tokens go into each step of the model. There is no tensor code here, and no thread."""
+
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from engines.errors import ChatspaceError, EngineError
+from engines.runtime.backend import Backend, Feed
+from engines.runtime.drafts import LONGEST_DRAFT
+from engines.runtime.request import Request
+from engines.runtime.slots import Slots
+
+log = logging.getLogger("chatspace")
+
+PAUSE_SECONDS = 0.2
+"""How long a chunk of someone's prompt may hold up the replies that are being written."""
+SMALLEST_CHUNK = 8
+
+
+def fair_ranks(requests: Sequence[Request]) -> dict[Request, tuple[int, int]]:
+    """Requests in the order they deserve: addresses take turns, then each address's visitors, then the oldest."""
+    counts: Counter[object] = Counter()
+
+    def turn(key: object) -> int:
+        counts[key] += 1
+        return counts[key]
+
+    by_visitor = {request: turn(request.visitor) for request in requests}
+    in_turn = sorted(requests, key=by_visitor.__getitem__)
+    ranks = {request: (turn(request.visitor.address), by_visitor[request]) for request in in_turn}
+    return {request: ranks[request] for request in sorted(requests, key=ranks.__getitem__)}
+
+
+class Scheduler:
+    """Continuous batching: each step has every running reply's next token, then a chunk of the waiting prompts."""
+
+    def __init__(self, backend: Backend, budget: int, public: Sequence[int] = (), *, drafts: bool = True) -> None:
+        assert backend.max_slots > backend.max_running, "a new request needs a slot beside the one it copies"
+        self.backend = backend
+        self.requests: list[Request] = []  # the oldest first
+        self._slots = Slots(backend, budget, public)
+        self._drafts = drafts and backend.rewinds_freely
+        self._ranks: dict[Request, tuple[int, int]] = {}
+        self._seconds_per_token = PAUSE_SECONDS / 64
+
+    def add(self, request: Request) -> None:
+        self.requests.append(request)
+
+    def step(self) -> None:
+        """Run the model once. If it fails, so do the requests in this step, and no others."""
+        plan: dict[Request, Feed] = {}
+        running: list[Request] = []
+        try:
+            running = self._admit()
+            self._plan(running, plan)
+            if plan:
+                self._slots.make_room(sum(map(self._bytes, running)))
+                self._run(plan)
+        except Exception as error:
+            log.exception("The model failed")
+            for request in plan or running or self.requests:
+                request.fail(EngineError(f"The model failed: {type(error).__name__}: {error}"))
+                slot, request.slot = request.slot, None
+                if slot is not None:
+                    with contextlib.suppress(Exception):
+                        self._slots.discard(slot)
+        self._retire()
+
+    def _retire(self) -> None:
+        for request in [request for request in self.requests if request.over]:
+            self._pause(request)
+            self.requests.remove(request)
+            self._ranks = {}
+
+    def _pause(self, request: Request) -> None:
+        if request.slot is not None:
+            self._slots.release(request.slot)
+            request.slot = None
+
+    def _bytes(self, request: Request) -> int:
+        """The memory that a request can need by the end of this step."""
+        return self.backend.memory(min(len(request.tokens) + LONGEST_DRAFT, request.limit))
+
+    def _admit(self) -> list[Request]:
+        """The most deserving requests that fit. The rest wait, even if they have begun: their slots stay warm."""
+        self._retire()
+        if len(self._ranks) != len(self.requests):
+            self._ranks = fair_ranks(self.requests)
+        running: list[Request] = []
+        room, waiting = self._slots.budget, 0
+        for request in self._ranks:
+            if not waiting:
+                room -= self._bytes(request)
+            if running and (waiting or room < 0 or len(running) == self.backend.max_running):
+                waiting += 1
+                self._pause(request)
+            else:
+                running.append(request)
+            if request.queue_position != waiting:
+                request.queue_position = waiting
+                request.publish()
+        return running
+
+    def _unread(self, request: Request) -> int:
+        return len(request.tokens) - (0 if request.slot is None else self._slots.length(request.slot))
+
+    def _plan(self, running: list[Request], plan: dict[Request, Feed]) -> None:
+        writers = [request for request in running if request.slot is not None and self._unread(request) == 1]
+        for request in writers:
+            assert request.slot is not None
+            room = request.limit - len(request.tokens) - 1 if self._drafts else 0
+            draft = request.drafter.draft(room, self.backend.draft_cost, len(writers))
+            plan[request] = Feed(request.slot, [request.tokens[-1], *draft], 1 + len(draft))
+        readers = [request for request in running if request not in plan]
+        if not readers:
+            return
+        room = self.backend.chunk_tokens
+        if writers:
+            room = min(room, max(SMALLEST_CHUNK, int(PAUSE_SECONDS / self._seconds_per_token)))
+        # Short prompts go first, but a quarter of the chunk is kept for the one that has waited longest.
+        first, kept = readers[0], room // 4
+        for request in sorted(readers, key=lambda request: (self._ranks[request], self._unread(request))):
+            kept = 0 if request is first else kept
+            if room > kept:
+                plan[request] = self._read(request, room - kept)
+                room -= len(plan[request].tokens)
+
+    def _read(self, request: Request, room: int) -> Feed:
+        if request.slot is None:  # not sooner, so that it can copy what the requests ahead of it have read
+            self._slots.acquire(request)
+            if not request.written:
+                request.cached_tokens = len(request.tokens) - self._unread(request)
+        assert request.slot is not None
+        start = self._slots.length(request.slot)
+        end = min(start + room, len(request.tokens))
+        if not self.backend.rewinds_freely and start < request.prompt.settled:
+            end = min(end, request.prompt.settled)
+        return Feed(request.slot, request.tokens[start:end], int(end == len(request.tokens)))
+
+    def _run(self, plan: dict[Request, Feed]) -> None:
+        started = time.perf_counter()
+        logits = self.backend.step(list(plan.values()))
+        if (read := sum(len(feed.tokens) for feed in plan.values() if len(feed.tokens) > feed.wanted)) >= SMALLEST_CHUNK:
+            self._seconds_per_token = (time.perf_counter() - started) / read
+        row = 0
+        for request, (slot, tokens, wanted) in plan.items():
+            self._slots.extend(slot, tokens)
+            length = self._slots.length(slot)
+            request.read_tokens = max(request.read_tokens, min(length, len(request.prompt.tokens)))
+            if not self.backend.rewinds_freely and length == request.prompt.settled:
+                self.backend.snapshot(slot)
+            if wanted:
+                draft = tokens[len(tokens) - wanted + 1 :]
+                try:
+                    self._slots.rewind(slot, length - len(draft) + request.take(logits[row : row + wanted], draft))
+                except ChatspaceError as error:
+                    request.fail(error)
+                row += wanted
+        for request in plan:  # last, since a reader that wakes up competes for the interpreter
+            request.publish()

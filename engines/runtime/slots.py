@@ -1,0 +1,93 @@
+"""What each of the back end's slots holds, for whom, and which to reuse or give up."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from engines.contract import Visitor
+from engines.runtime.backend import Backend
+from engines.runtime.request import Request
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    length = min(len(first), len(second))
+    differ = np.flatnonzero(np.asarray(first)[:length] != np.asarray(second)[:length])
+    return int(differ[0]) if len(differ) else length
+
+
+@dataclass
+class Slot:
+    owner: Visitor
+    settled: int
+    """The length of the chat it was filled for. What lies beyond is one reply, which a retry may overwrite."""
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+
+
+class Slots:
+    """Reuse shows in timing, so beyond the `public` tokens a slot only serves the visitor who filled it."""
+
+    def __init__(self, backend: Backend, budget: int, public: Sequence[int]) -> None:
+        self.budget = budget
+        self._backend = backend
+        self._public = array("i", public)
+        self._slots: dict[int, Slot] = {}
+        self._free = list(reversed(range(backend.max_slots)))
+        self._idle: dict[int, int] = {}  # slot: its bytes, the least recently used first
+        self._idle_bytes = 0
+
+    def length(self, slot: int) -> int:
+        return len(self._slots[slot].tokens)
+
+    def acquire(self, request: Request) -> None:
+        """Give `request` a slot that holds as much of its start as possible, short of the last token."""
+        source, length = self._best_source(request)
+        own = source in self._idle and self._slots[source].owner == request.visitor
+        if not (own and length >= self._slots[source].settled):
+            if not self._free:
+                self.discard(next(slot for slot in self._idle if slot != source))
+            request.slot = slot = self._free.pop()
+            self._slots[slot] = Slot(request.visitor, request.prompt.settled)
+            copied = self._backend.copy(source, slot, length) if length else 0
+            self.extend(slot, request.tokens[:copied])
+            if copied or not own or 2 * length < self.length(source):
+                return
+            self.discard(slot)  # the back end can't copy, and taking over the source saves more than it loses
+        request.slot = source
+        self._idle_bytes -= self._idle.pop(source)
+        self._slots[source].settled = request.prompt.settled
+        self.rewind(source, length)
+
+    def _best_source(self, request: Request) -> tuple[int, int]:
+        public = shared_length(request.tokens, self._public)
+        best = (0, False, -1)
+        for number, slot in self._slots.items():
+            own = slot.owner == request.visitor
+            most = min(len(request.tokens) - 1, len(slot.tokens) if own else public)
+            preferred = own and number in self._idle
+            if most and (most, preferred) > best[:2] and (length := shared_length(slot.tokens, request.tokens)):
+                best = max(best, (min(length, most), preferred, number))
+        return best[2], best[0]
+
+    def extend(self, slot: int, tokens: Sequence[int]) -> None:
+        self._slots[slot].tokens.extend(tokens)
+
+    def rewind(self, slot: int, length: int) -> None:
+        if length < self.length(slot):
+            del self._slots[slot].tokens[self._backend.rewind(slot, length) :]
+
+    def release(self, slot: int) -> None:
+        """Its request is over or paused. The slot stays warm until its memory or its number is needed."""
+        self._idle[slot] = self._backend.memory(self.length(slot))
+        self._idle_bytes += self._idle[slot]
+
+    def discard(self, slot: int) -> None:
+        self._idle_bytes -= self._idle.pop(slot, 0)
+        del self._slots[slot]
+        self._free.append(slot)
+        self._backend.rewind(slot, 0)
+
+    def make_room(self, running_bytes: int) -> None:
+        while self._idle and self._idle_bytes + running_bytes > self.budget:
+            self.discard(next(iter(self._idle)))

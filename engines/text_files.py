@@ -1,0 +1,35 @@
+"""Reading the text files that people give us, and finding the ones in prompts/."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from charset_normalizer import from_bytes
+
+from engines.errors import InvalidRequest
+
+_PACKAGE = Path(__file__).parent
+PROMPTS = _PACKAGE / "prompts" if (_PACKAGE / "prompts").is_dir() else _PACKAGE.parent / "prompts"
+"""Inside the package once it is installed, beside it in a checkout."""
+
+
+def decode(data: bytes, name: str) -> str:
+    """The text of a file, in whatever encoding it was saved."""
+    best = from_bytes(data, preemptive_behaviour=False).best()
+    if best is None or "\0" in str(best):
+        raise InvalidRequest(f"{name} is not a text file. If it should be, save it as UTF-8.")
+    return str(best)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InvalidRequest(f"Can't read {path}: {error.strerror}.") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidRequest(f"{path} is not valid TOML: {error}.") from None
