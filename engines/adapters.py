@@ -72,7 +72,9 @@ def merge(adapter: Source, base: Source, folder: Path, trust_remote_code: bool) 
         if getattr(model, "is_quantized", False):
             model = model.dequantize()
         saved = peft.load_peft_weights(str(adapter.folder), device="cpu")
-        rows = [len(tensor) for name, tensor in saved.items() if name.endswith(("embed_tokens.weight", "lm_head.weight"))]
+        rows = [
+            len(tensor) for name, tensor in saved.items() if name.endswith(("embed_tokens.weight", "lm_head.weight"))
+        ]
         if rows:  # the fine-tune may have added tokens
             model.resize_token_embeddings(max(rows), mean_resizing=False)
         model = peft.PeftModel.from_pretrained(model, adapter.folder).merge_and_unload()

@@ -1,19 +1,24 @@
 """The outer seam: all that the page, the API, the terminal and `Chat` know of a model."""
 
-import asyncio
+import contextlib
+import contextvars
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self, cast
+from typing import Any, NamedTuple, cast
 
+from engines.doorbell import Doorbell
 from engines.errors import InvalidRequest
+from engines.reply import Reply
 from engines.sampling import Sampling, SamplingDefaults
 
 Message = Mapping[str, Any]
 """OpenAI's shape, with `content` a string: role, content, and perhaps reasoning_content, tool_calls, tool_call_id."""
 
-FinishReason = Literal["stop", "length"]
+HEARTBEAT_SECONDS = 0.25
+"""A stream that is waiting still yields this often, so that it can always be closed."""
 
 
 @dataclass(frozen=True)
@@ -48,58 +53,14 @@ class Visitor(NamedTuple):
     id: str = ""
 
 
-class TokenLogprob(NamedTuple):
-    """A token with its log-probability under the model itself, before any sampling setting."""
-
-    data: bytes
-    logprob: float
-    top: tuple["TokenLogprob", ...] = ()
-
-    @property
-    def text(self) -> str:
-        return self.data.decode(errors="replace")
-
-
-class Reply(str):
-    """All the text so far, with what is known about it."""
-
-    finish_reason: FinishReason | None = None
-    """`None` until the last reply of a stream."""
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    cached_tokens: int = 0
-    read_tokens: int = 0
-    """How much of the prompt the model has read, cached tokens included."""
-    queue_position: int = 0
-    """1 for the next in line; 0 once the request runs."""
-    dropped_messages: int = 0
-    """How many of the oldest messages after the system prompt were left out to fit the context."""
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    first_token_seconds: float = 0.0
-    seconds: float = 0.0
-    logprobs: Sequence[TokenLogprob] = ()
-    opening: str = ""
-    """A reasoning marker, such as `<think>`, that the template wrote itself, so that the text starts inside it."""
-
-    def __new__(cls, text: str = "", **facts: Any) -> Self:
-        reply = super().__new__(cls, text)
-        vars(reply).update(facts)
-        return reply
-
-    @property
-    def tokens_per_second(self) -> float:
-        """The speed of writing, counted from the first token."""
-        writing = self.seconds - self.first_token_seconds
-        return (self.completion_tokens - 1) / writing if writing > 0 and self.completion_tokens > 1 else 0.0
-
-
 class Rendered(NamedTuple):
     """Exactly what the model is given for a prompt."""
 
     text: str
     tokens: Sequence[int]
     dropped_messages: int = 0
+    stops: Sequence[str] = ()
+    """Stop strings that its prompt format adds."""
 
 
 class Engine(ABC):
@@ -112,6 +73,8 @@ class Engine(ABC):
     context: int | None = None
     """The most tokens that a prompt and its reply may take together, where that is known."""
     defaults: Sampling = Sampling()
+    system_prompt: str | None = None
+    """The one that new chats start with. `stream` doesn't add it."""
     supports: frozenset[str] = frozenset(SamplingDefaults.model_fields)
     """The `Sampling` fields it honours, and any of: "completion" (text to continue), "token_ids", "continue",
     "tools" (its template or server takes them), "thinking" (the template option `enable_thinking`), "render"."""
@@ -139,40 +102,46 @@ class Engine(ABC):
             yield Reply(reply, **vars(reply) | {"finish_reason": "stop"})
 
     async def astream(
-        self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        visitor: Visitor | None = None,
+        rest: Callable[[], float] = lambda: 0.0,
     ) -> AsyncGenerator[Reply, None]:
-        """`replies` for an event loop. A reader that falls behind gets the latest reply, not each one."""
-        loop = asyncio.get_running_loop()
-        changed = asyncio.Event()
+        """`replies` for an event loop, which gets the latest reply, not each one.
+
+        `rest` gives the seconds to leave between replies. The first text and the last reply never wait.
+        """
+        bell, pumped = Doorbell(), Future[None]()
         latest: Reply | None = None
-        wanted = True
 
         def pump() -> None:
             nonlocal latest
-            replies = self.replies(prompt, sampling, visitor=visitor)
-            for latest in replies:  # noqa: B020, B007 - the loop publishes each reply
-                if not wanted:
-                    return replies.close()
-                loop.call_soon_threadsafe(changed.set)
+            try:
+                with contextlib.closing(self.replies(prompt, sampling, visitor=visitor)) as replies:
+                    for reply in replies:
+                        if pumped.cancelled():
+                            return
+                        bell.ring(latest := reply)
+                pumped.set_result(None)
+            except Exception as error:
+                with contextlib.suppress(InvalidStateError):  # the reader has left
+                    pumped.set_exception(error)
+            bell.ring()
 
         # A thread of its own, so that a flood of streams can't use up the web server's pool.
-        thread = ThreadPoolExecutor(1, "chatspace-stream")
-        pumping = loop.run_in_executor(thread, pump)
-        pumping.add_done_callback(lambda _: changed.set())
-        sent = None
+        threading.Thread(target=contextvars.copy_context().run, args=[pump], daemon=True).start()
+        sent, ended = None, False
         try:
-            while True:
-                await changed.wait()
-                changed.clear()
-                ended = pumping.done()
+            while not ended:
+                await bell.wait(0 if sent is None else rest())
+                ended = pumped.done()
                 if latest is not None and latest is not sent:
                     yield (sent := latest)
-                if ended:
-                    pumping.result()
-                    return
+            pumped.result()
         finally:
-            wanted = False
-            thread.shutdown(wait=False)
+            pumped.cancel()
 
     def generate(self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None) -> Reply:
         """The finished reply."""

@@ -1,5 +1,8 @@
 """Errors that users can cause or must hear about, worded for them."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import ValidationError
 
 
@@ -27,6 +30,10 @@ class Busy(ChatspaceError):
         self.retry_after = retry_after
 
 
+class NotReady(Busy):
+    """The server is starting or stopping."""
+
+
 class InvalidRequest(ChatspaceError):
     """The request or setting is at fault. `field` names the part, where one part is."""
 
@@ -37,9 +44,14 @@ class InvalidRequest(ChatspaceError):
     @classmethod
     def from_validation(cls, error: ValidationError) -> "InvalidRequest":
         """The first of pydantic's complaints, as one line that starts with the field's name."""
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"])) or None
-        reason = first["msg"].removeprefix("Value error, ")
+        return cls.from_complaint(error.errors()[0])
+
+    @classmethod
+    def from_complaint(cls, complaint: Mapping[str, Any]) -> "InvalidRequest":
+        # A union adds the name of each type that it tried, such as list[str], to the path.
+        path = [part for part in complaint["loc"] if "[" not in str(part) and part not in ("str", "int")]
+        field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".") or None
+        reason = complaint["msg"].removeprefix("Value error, ")
         return cls(f"{field}: {reason}" if field else reason, field)
 
 

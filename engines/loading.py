@@ -66,6 +66,7 @@ def open_engine(options: EngineOptions, defaults: Sampling, report: Report) -> E
     for name in defaults.model_fields_set - engine.supports:
         raise LoadError(f"The {engine.name} engine can't honour {_flag(name)}: leave it out.")
     engine.defaults = defaults.over(engine.defaults)
+    engine.system_prompt = options.system_prompt or engine.system_prompt
     return engine
 
 

@@ -60,7 +60,9 @@ class Sampling(SamplingDefaults):
         if value.get("type") not in ("text", "json_object", "json_schema"):
             raise ValueError("its type must be text, json_object or json_schema")
         details = value.get("json_schema")
-        if value["type"] == "json_schema" and not (isinstance(details, dict) and isinstance(details.get("schema"), dict)):
+        if value["type"] == "json_schema" and not (
+            isinstance(details, dict) and isinstance(details.get("schema"), dict)
+        ):
             raise ValueError("json_schema.schema must be a JSON schema")
         return value
 

@@ -1,5 +1,6 @@
 """Reading the text files that people give us, and finding the ones in prompts/."""
 
+import json
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -33,3 +34,10 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InvalidRequest(f"{path} is not valid TOML: {error}.") from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{path} is not valid JSON: {error}.") from None

@@ -24,11 +24,11 @@ from engines.fastcpu.vectors import (
     load,
     magnitude,
     multiply_add,
-    view,
     power_of_two,
     splat,
     store,
     total,
+    view,
 )
 
 PAGE = COLUMNS
@@ -140,7 +140,9 @@ def attend(
                     d = _scores(sums, row, 48, scales, scale, low, high)
                     ceiling = np.ceil(highest(larger(larger(a, b), larger(c, d))))
                     shift = ceiling - np.float32(WEIGHT_BITS)
-                    mass = _weigh(b, shift, weights, row, 16, scales, _weigh(a, shift, weights, row, 0, scales, splat(0)))
+                    mass = _weigh(
+                        b, shift, weights, row, 16, scales, _weigh(a, shift, weights, row, 0, scales, splat(0))
+                    )
                     mass = _weigh(d, shift, weights, row, 48, scales, _weigh(c, shift, weights, row, 32, scales, mass))
                     peak = max(peaks[row], np.int64(ceiling))
                     old = power_of_two(max(peaks[row] - peak, -60))

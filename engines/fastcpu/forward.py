@@ -10,7 +10,7 @@ from engines.fastcpu.linear import ADD, GATE, LOG2_E, SET, project, quantize
 from engines.fastcpu.shape import DOWN, GATE_UP, OUT, QKV
 from engines.fastcpu.team import claim, finish, first_task
 from engines.fastcpu.tile import COLUMNS, ZERO
-from engines.fastcpu.vectors import LANES, address_of, inline, load, view, store
+from engines.fastcpu.vectors import LANES, address_of, inline, load, store, view
 
 ROUND, PROJECT, REMEMBER, ATTEND = range(4)
 """The kinds of phase."""

@@ -27,7 +27,7 @@ STATIC_ROPES = ("default", "linear", "yarn", "llama3", "dynamic")
 ROWS_AT_ONCE = 4096
 SAMPLE = (
     "The ferry left the harbour at 6:45, an hour late, because a lorry had stalled on the ramp. Most passengers went "
-    "below for coffee. One stayed on deck and asked the mate how they steered in fog. \"Radar, mostly,\" she said, "
+    'below for coffee. One stayed on deck and asked the mate how they steered in fog. "Radar, mostly," she said, '
     '"and we slow down." To work out the crossing time, divide the distance by the speed:\n\n'
     "def hours(miles, knots):\n    return miles / knots\n\n"
     "At 12 knots, 30 nautical miles take two and a half hours. If the tide runs against the ship, it takes longer, "
@@ -45,7 +45,9 @@ def pack_rows(rows: Any, biases: Any) -> tuple[Any, Any]:
     """From float32 [outputs, inputs]: weights [tiles, inputs / 4, 64, 4] and columns [tiles, 3, 64]."""
     outputs, inputs = rows.shape
     rounded, scales = np.empty(rows.shape, np.int8), np.empty(outputs, np.float32)
-    _quantize_rows(np.ascontiguousarray(rows), np.ones(inputs, np.float32), np.empty(inputs, np.float32), rounded, scales)
+    _quantize_rows(
+        np.ascontiguousarray(rows), np.ones(inputs, np.float32), np.empty(inputs, np.float32), rounded, scales
+    )
     weights = rounded.view(np.int32).reshape(-1, 64, inputs // 4).transpose(0, 2, 1).copy().view(np.int8)
     columns = np.stack([scales, biases.astype(np.float32), rounded.sum(1, dtype=np.int32).view(np.float32)])
     return weights, columns.reshape(3, -1, 64).transpose(1, 0, 2).copy()

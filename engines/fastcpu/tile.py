@@ -80,7 +80,9 @@ def tile_for(features: str) -> Tile:
     for feature, name, bits, registers in (("+avx512vnni", "AVX-512 VNNI", 512, 24), ("+avxvnni", "AVX-VNNI", 256, 12)):
         if feature in has:
             bytes_ = _instruction(f"llvm.x86.avx512.vpdpbusd.{bits}", I8)
-            return Tile(name, bits // 32, registers, 6, 128, bytes_, _instruction(f"llvm.x86.avx512.vpdpwssd.{bits}", I16))
+            return Tile(
+                name, bits // 32, registers, 6, 128, bytes_, _instruction(f"llvm.x86.avx512.vpdpwssd.{bits}", I16)
+            )
     if "+avx2" in has:
         return Tile("AVX2", 8, 8, 4, 0, _avx2_bytes)
     if "+dotprod" in has:

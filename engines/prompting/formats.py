@@ -65,7 +65,9 @@ def formats() -> dict[str, Format]:
     try:
         return {name: Format(**fields) for name, fields in read_toml(PROMPTS / "formats.toml").items()}
     except TypeError as error:
-        raise LoadError(f"A format in {PROMPTS / 'formats.toml'} is not complete or has an unknown key: {error}") from None
+        raise LoadError(
+            f"A format in {PROMPTS / 'formats.toml'} is not complete or has an unknown key: {error}"
+        ) from None
 
 
 def format_for(names: Iterable[str]) -> str:

@@ -24,6 +24,17 @@ def check_messages(messages: Sequence[Any]) -> None:
             raise InvalidRequest(f"{place} needs text as its content.", f"{place}.content")
 
 
+def text_of(content: Any) -> Any:
+    """Content that OpenAI-style clients give as a list of parts, as one string."""
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
+            raise ValueError(f"only text parts are supported, not {kind or 'this one'}")
+    return "".join(part[part["type"]] for part in content)
+
+
 def for_template(message: Message) -> dict[str, Any]:
     """Templates want reasoning in a field of its own, and a call's arguments as an object."""
     shaped = {key: value for key, value in message.items() if value is not None}

@@ -146,7 +146,10 @@ class Prompter:
         if not chat.drop_old_turns or len(starts) == 1:
             return keeping(head)
         # Only a chat of more characters than tokens of room is worth measuring before it is tried whole.
-        if sum(len(message["content"]) for message in messages) < 6 * room and len((whole := keeping(head)).tokens) <= room:
+        if (
+            sum(len(message["content"]) for message in messages) < 6 * room
+            and len((whole := keeping(head)).tokens) <= room
+        ):
             return whole
         sizes = [len(self._control.encode(message["content"])) + TOKENS_AROUND_A_MESSAGE for message in messages]
         turns = [sum(sizes[start:end]) for start, end in zip(starts, [*starts[1:], len(messages)], strict=True)]

@@ -10,12 +10,14 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from engines.contract import Engine, Prompt, Rendered, Reply, Visitor
+from engines.contract import HEARTBEAT_SECONDS, Engine, Prompt, Rendered, Visitor
+from engines.doorbell import Doorbell
 from engines.errors import InvalidRequest, LoadError
 from engines.machine import free_memory
 from engines.options import EngineOptions
 from engines.prompting.prompter import Prompter
 from engines.prompting.vocabulary import Vocabulary
+from engines.reply import Reply
 from engines.runtime.backend import Backend
 from engines.runtime.model_thread import ModelThread
 from engines.runtime.request import Request
@@ -24,8 +26,6 @@ from engines.sampling import Sampling
 
 if TYPE_CHECKING:
     from engines.runtime.grammar import Grammars
-
-HEARTBEAT_SECONDS = 0.25
 
 
 def cache_budget(backend: Backend, options: EngineOptions) -> int:
@@ -87,35 +87,35 @@ class LocalEngine(Engine):
                 if reply.finish_reason:
                     return
         finally:
-            request.cancelled = True
+            request.abandon()
 
     async def astream(
-        self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        visitor: Visitor | None = None,
+        rest: Callable[[], float] = lambda: 0.0,
     ) -> AsyncGenerator[Reply, None]:
         if not self._thread:
-            async with contextlib.aclosing(super().astream(prompt, sampling, visitor=visitor)) as replies:
+            async with contextlib.aclosing(super().astream(prompt, sampling, visitor=visitor, rest=rest)) as replies:
                 async for reply in replies:
                     yield reply
             return
-        request = await asyncio.to_thread(self._request, prompt, sampling, visitor)
-        loop, changed = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            if not changed.is_set():  # so a reader that is pacing itself costs the model nothing
-                with contextlib.suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(changed.set)
-
-        request.wake = wake
+        request, bell = await asyncio.to_thread(self._request, prompt, sampling, visitor), Doorbell()
+        request.wake = lambda: bell.ring(None if request.error else request.reply)
+        sent = request.reply
         self._submit(request)
         try:
-            while True:
-                await changed.wait()
-                changed.clear()
-                yield (reply := _latest(request))
-                if reply.finish_reason:
-                    return
+            yield sent
+            while not sent.finish_reason:
+                await bell.wait(rest())
+                if request.reply is not sent:  # before any error, so that the text so far is kept
+                    yield (sent := request.reply)
+                if request.error:
+                    raise request.error
         finally:
-            request.cancelled = True
+            request.abandon()
 
     def generate(self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None) -> Reply:
         return self._finish_all([self._request(prompt, sampling, visitor)])[0]
@@ -141,12 +141,12 @@ class LocalEngine(Engine):
                 submitted = [request for request in submitted if not _latest(request).finish_reason]
         finally:
             for request in submitted:
-                request.cancelled = True
+                request.abandon()
         return [request.reply for request in requests]
 
     def render(self, prompt: Prompt, sampling: Sampling | None = None) -> Rendered:
         prepared = self._prompter.prepare(prompt, (sampling or Sampling()).over(self.defaults).max_tokens)
-        return Rendered(prepared.text, prepared.tokens, prepared.dropped_messages)
+        return Rendered(prepared.text, prepared.tokens, prepared.dropped_messages, prepared.stops)
 
     def count_tokens(self, text: str) -> int:
         return len(self._prompter.encode_plain(text))

@@ -5,10 +5,11 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from engines.contract import FinishReason, Reply, TokenLogprob, Visitor
+from engines.contract import Visitor
 from engines.errors import ChatspaceError
 from engines.prompting.prompter import Prepared, Prompter
 from engines.reasoning import closer_of
+from engines.reply import FinishReason, Reply, TokenLogprob
 from engines.runtime.backend import Logits
 from engines.runtime.drafts import Drafter
 from engines.runtime.sampler import Sampler, largest, log_softmax
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Request:
-    """The model's thread writes it. The waiting side reads `reply` and `error`, and sets `cancelled` and `wake`."""
+    """The model's thread writes it. The waiting side reads `reply` and `error`, sets `wake`, and may `abandon` it."""
 
     def __init__(
         self,
@@ -100,6 +101,10 @@ class Request:
     def _finish(self, reason: FinishReason) -> None:
         self._text.finish()
         self.finish_reason = reason
+
+    def abandon(self) -> None:
+        self.cancelled = True
+        self.wake = lambda: None  # it may refer back to this request, which should be freed at once
 
     def fail(self, error: ChatspaceError) -> None:
         self.error = error

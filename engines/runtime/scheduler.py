@@ -142,7 +142,9 @@ class Scheduler:
     def _run(self, plan: dict[Request, Feed]) -> None:
         started = time.perf_counter()
         logits = self.backend.step(list(plan.values()))
-        if (read := sum(len(feed.tokens) for feed in plan.values() if len(feed.tokens) > feed.wanted)) >= SMALLEST_CHUNK:
+        if (
+            read := sum(len(feed.tokens) for feed in plan.values() if len(feed.tokens) > feed.wanted)
+        ) >= SMALLEST_CHUNK:
             self._seconds_per_token = (time.perf_counter() - started) / read
         row = 0
         for request, (slot, tokens, wanted) in plan.items():

@@ -1,0 +1,52 @@
+"""What an engine yields."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+FinishReason = Literal["stop", "length"]
+
+
+class TokenLogprob(NamedTuple):
+    """A token with its log-probability under the model itself, before any sampling setting."""
+
+    data: bytes
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+
+class Reply(str):
+    """All the text so far, with what is known about it."""
+
+    finish_reason: FinishReason | None = None
+    """`None` until the last reply of a stream."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    read_tokens: int = 0
+    """How much of the prompt the model has read, cached tokens included."""
+    queue_position: int = 0
+    """1 for the next in line; 0 once the request runs."""
+    dropped_messages: int = 0
+    """How many of the oldest messages after the system prompt were left out to fit the context."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    first_token_seconds: float = 0.0
+    seconds: float = 0.0
+    logprobs: Sequence[TokenLogprob] = ()
+    opening: str = ""
+    """A reasoning marker, such as `<think>`, that the template wrote itself, so that the text starts inside it."""
+
+    def __new__(cls, text: str = "", **facts: Any) -> Self:
+        reply = super().__new__(cls, text)
+        vars(reply).update(facts)
+        return reply
+
+    @property
+    def tokens_per_second(self) -> float:
+        """The speed of writing, counted from the first token."""
+        writing = self.seconds - self.first_token_seconds
+        return (self.completion_tokens - 1) / writing if writing > 0 and self.completion_tokens > 1 else 0.0
