@@ -1,11 +1,14 @@
 """A fast chat demo for any Hugging Face model. Importing this loads neither Gradio nor torch."""
 
-from engines.contract import Conversation, Engine, Reply, Visitor
+from chatspace.chat import Chat
+from engines.contract import Conversation, Engine, Visitor
 from engines.errors import ChatspaceError, ContextOverflow, EngineError, InvalidRequest, LoadError
 from engines.loading import load
+from engines.reply import Reply
 from engines.sampling import Sampling
 
 __all__ = [
+    "Chat",
     "ChatspaceError",
     "ContextOverflow",
     "Conversation",

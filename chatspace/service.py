@@ -1,52 +1,160 @@
 """The one way from the page and the API to the engine."""
 
+import contextlib
+import ipaddress
+import logging
 import threading
 from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
 
 from starlette.requests import HTTPConnection
 
+from chatspace import limits
+from chatspace.metrics import Metrics
 from chatspace.settings import Settings
-from engines.contract import Engine, Prompt, Reply, Visitor
-from engines.errors import Busy, ChatspaceError
+from engines.contract import Engine, Prompt, Visitor, as_conversation
+from engines.disk_cache import digest
+from engines.errors import Busy, ChatspaceError, EngineError, InvalidRequest, LoadError, NotReady
 from engines.loading import open_engine
+from engines.machine import is_zero_gpu
+from engines.reply import Reply
 from engines.sampling import Sampling
+
+log = logging.getLogger("chatspace")
+
+CLOSING = "The server is shutting down. Try again shortly."
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Updates cost the CPU that the model needs, so open streams share a budget of them."""
+
+    alone: float
+    """Updates a second for one stream."""
+    shared: float
+    """Updates a second for all streams together."""
+
+
+@dataclass(eq=False)
+class _Open:
+    visitor: Visitor
+    reply: Reply = field(default_factory=Reply)
 
 
 class Service:
-    """Holds the engine, loads it in the background, and applies the server's rules to every request."""
+    """Holds the engine, loads it, and applies the server's limits to every request."""
 
     def __init__(self, settings: Settings, engine: Engine | None = None) -> None:
         self.settings = settings
-        self.status = "Ready" if engine else "Starting"
+        self.status = "Starting"
         self.failure: ChatspaceError | None = None
+        self.metrics = Metrics()
         self._engine = engine
+        self._open: set[_Open] = set()
+        self.closing = False
+        self.metrics.queued.set_function(lambda: sum(bool(one.reply.queue_position) for one in self._open))
+        self.metrics.running.set_function(lambda: sum(not one.reply.queue_position for one in self._open))
 
     @property
     def ready(self) -> bool:
-        return self._engine is not None
+        return self._engine is not None and not self.closing
+
+    @property
+    def open_replies(self) -> int:
+        return len(self._open)
 
     @property
     def engine(self) -> Engine:
-        if self._engine is None:
-            raise self.failure or Busy(f"The model isn't ready yet. {self.status}")
+        if self._engine is None or self.closing:
+            raise NotReady(CLOSING if self.closing else f"The model isn't ready yet. {self.status}.")
         return self._engine
 
     def load(self) -> None:
+        """Sets `failure` instead of raising."""
         try:
-            self._engine = open_engine(self.settings.engine_options(), self.settings.sampling_defaults(), self._report)
+            if is_zero_gpu():
+                from chatspace.zero_gpu import open_on_zero_gpu as opener
+            else:
+                opener = open_engine  # type: ignore[assignment,unused-ignore]
+            self._engine = opener(self.settings.engine_options(), self.settings.sampling_defaults(), self._report)
         except ChatspaceError as error:
             self.failure = error
+        except Exception as error:
+            log.exception("Loading failed")
+            self.failure = LoadError(f"Loading failed with {type(error).__name__}: {error}")
 
     def load_in_background(self) -> None:
-        threading.Thread(target=self.load, name="chatspace-load", daemon=True).start()
+        if self._engine is None:
+            threading.Thread(target=self.load, name="chatspace-load", daemon=True).start()
 
     def _report(self, status: str) -> None:
         self.status = status
+        log.info("%s", status)
 
-    def visitor(self, request: HTTPConnection, key: str) -> Visitor:
-        """Who sent `request`. `key` tells apart the people behind one address."""
-        return Visitor(request.client.host if request.client else "", key)
+    def close(self) -> None:
+        """End the open streams, and refuse new ones."""
+        self.closing, self.status = True, "Shutting down"
+        if self._engine:
+            self._engine.close()
 
-    def stream(self, prompt: Prompt, sampling: Sampling, visitor: Visitor) -> AsyncGenerator[Reply, None]:
+    @staticmethod
+    def visitor(request: HTTPConnection, *keys: str | None) -> Visitor:
+        """Who sent `request`. `keys` tell apart the people behind one address."""
+        address = request.client.host if request.client else ""
+        with contextlib.suppress(ValueError):
+            ip = ipaddress.IPv6Address(address)  # one household has a whole /64
+            address = str(ip.ipv4_mapped or ipaddress.IPv6Network((ip, 64), strict=False))
+        return Visitor(address, digest(keys))
+
+    def check(self, prompt: Prompt, sampling: Sampling) -> None:
+        """Refuse what is over a limit, or what the engine would silently ignore."""
+        engine = self.engine
+        limits.check(prompt, sampling.over(engine.defaults), max(limits.REPLY_TOKENS, engine.defaults.max_tokens))
+        asked = {name: name for name, value in sampling.given().items() if value != getattr(engine.defaults, name)}
+        if not (chat := as_conversation(prompt)):
+            asked["completion" if isinstance(prompt, str) else "token_ids"] = "prompt"
+        elif chat.continue_last:
+            asked["continue"] = "messages"
+        for ability in asked.keys() - engine.supports:
+            raise InvalidRequest(f"The {engine.name} engine doesn't support {ability}.", asked[ability])
+
+    def _admit(self, visitor: Visitor) -> _Open:
+        others = [one.visitor for one in self._open]
+        if (
+            len(others) >= limits.OPEN_REPLIES
+            or sum(other.address == visitor.address for other in others) >= limits.OPEN_REPLIES_PER_ADDRESS
+            or others.count(visitor) >= limits.OPEN_REPLIES_PER_VISITOR
+        ):
+            self.metrics.requests.labels("busy").inc()
+            raise Busy("Too many requests are waiting. Try again shortly.")
+        self._open.add(entry := _Open(visitor))
+        return entry
+
+    async def stream(
+        self, prompt: Prompt, sampling: Sampling, visitor: Visitor, pace: Pace
+    ) -> AsyncGenerator[Reply, None]:
         """The engine's replies. Close it (`contextlib.aclosing`) to cancel the work."""
-        return self.engine.astream(prompt, sampling, visitor=visitor)
+
+        def rest() -> float:
+            return max(1 / pace.alone, min(len(self._open) / pace.shared, 2))
+
+        self.check(prompt, sampling)
+        replies = self.engine.astream(prompt, sampling, visitor=visitor, rest=rest)
+        entry, outcome = self._admit(visitor), "cancelled"
+        try:
+            async with contextlib.aclosing(replies):
+                async for entry.reply in replies:
+                    yield entry.reply
+                    if self.closing:
+                        raise NotReady(CLOSING)
+        except Exception as error:
+            outcome = "invalid" if isinstance(error, InvalidRequest) else "error"
+            if self.closing:
+                raise NotReady(CLOSING) from None
+            if isinstance(error, ChatspaceError):
+                raise
+            log.exception("The engine failed")
+            raise EngineError(f"The engine failed with {type(error).__name__}. The server's log has more.") from None
+        finally:
+            self._open.remove(entry)
+            self.metrics.record(entry.reply, entry.reply.finish_reason or outcome)

@@ -1,18 +1,49 @@
 """Every setting, declared once. Each is a flag, and a CHATSPACE_<NAME> variable that the flag beats."""
 
+import contextlib
+import difflib
+import ipaddress
+import json
+import os
 from pathlib import Path
+from typing import Any, Self, get_origin
 
-from pydantic import BaseModel, Field, SecretStr
+from pydantic import BaseModel, Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from engines.errors import InvalidRequest
 from engines.options import EngineOptions
 from engines.sampling import Sampling, SamplingDefaults
+
+PREFIX = "CHATSPACE_"
 
 
 class ModelSettings(BaseSettings, SamplingDefaults, EngineOptions):
     """What every command needs: a model, and how to sample from it."""
 
-    model_config = SettingsConfigDict(env_prefix="CHATSPACE_", env_ignore_empty=True)
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, enable_decoding=False)
+
+    @classmethod
+    def read(cls, **flags: Any) -> Self:
+        _refuse_misspelt_variables()
+        try:
+            return cls(**flags)
+        except ValidationError as error:
+            invalid = InvalidRequest.from_validation(error)
+            name = (invalid.field or "").partition("[")[0]
+            source = "--" + name.replace("_", "-") if name in flags else PREFIX + name.upper()
+            raise InvalidRequest(f"{source}: {str(invalid).partition(': ')[2]}.", name) from None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _lists_in_variables(cls, value: Any, info: ValidationInfo) -> Any:
+        """A variable holds a JSON list, or else the one item."""
+        if not isinstance(value, str) or get_origin(cls.model_fields[str(info.field_name)].annotation) is not tuple:
+            return value
+        with contextlib.suppress(ValueError):
+            if isinstance(items := json.loads(value), list):
+                return items
+        return [value]
 
     def engine_options(self) -> EngineOptions:
         return EngineOptions(**self.model_dump(include=set(EngineOptions.model_fields), exclude_unset=True))
@@ -22,10 +53,10 @@ class ModelSettings(BaseSettings, SamplingDefaults, EngineOptions):
 
 
 class PageSettings(BaseModel):
-    title: str = Field(default="chatspace", description="The page's title.")
+    title: str | None = Field(default=None, description="The page's title. Default: the model's name.")
     description: str = Field(default="", description="Markdown under the title of an empty chat.")
-    examples: tuple[str, ...] | None = Field(default=None, description="Messages that an empty chat offers.")
-    presets: Path | None = Field(default=None, description="A file of system-prompt and sampling presets.")
+    examples: tuple[str, ...] = Field(default=(), description="Messages that an empty chat offers.")
+    presets: Path | None = Field(default=None, description="A file in place of prompts/presets.toml.")
     lock: bool = Field(
         default=False, description="Fix the system prompt and sampling; turn off completion, uploads and /v1."
     )
@@ -34,11 +65,55 @@ class PageSettings(BaseModel):
 
 class ServerSettings(BaseModel):
     host: str | None = Field(default=None, description="The address to listen on. Default: 127.0.0.1.")
-    port: int | None = Field(default=None, ge=1, le=65535, description="The port to listen on. Default: 7860.")
+    port: int | None = Field(
+        default=None, ge=1, le=65535, description="The port to listen on. Default: the first free one from 7860."
+    )
     share: bool = Field(default=False, description="Open a public link through Gradio.")
     auth: SecretStr | None = Field(default=None, description="USER:PASSWORD that visitors must give.")
     api_key: SecretStr | None = Field(default=None, description="A key that API clients and visitors must give.")
+    allow_origin: tuple[str, ...] = Field(
+        default=(), description="Another site that may use this server, such as https://chat.example.com."
+    )
+    trusted_proxy: tuple[str, ...] = Field(
+        default=(), description="The address or network of a proxy whose X-Forwarded-For counts."
+    )
+
+    @field_validator("auth", "api_key")
+    @classmethod
+    def _not_empty(cls, secret: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        if secret is not None:
+            text = secret.get_secret_value()
+            if info.field_name == "auth" and not all(text.partition(":")):
+                raise ValueError("it must look like USER:PASSWORD")
+            if not text.strip():
+                raise ValueError("it is empty")
+        return secret
+
+    @field_validator("allow_origin")
+    @classmethod
+    def _origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        if any("://" not in origin or origin.rstrip("/").count("/") > 2 for origin in origins):
+            raise ValueError("an origin looks like https://example.com")
+        return tuple(origin.rstrip("/").lower() for origin in origins)
+
+    @field_validator("trusted_proxy")
+    @classmethod
+    def _networks(cls, proxies: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(str(ipaddress.ip_network(proxy)) for proxy in proxies)
 
 
-class Settings(ModelSettings, PageSettings, ServerSettings):
+class Settings(ServerSettings, PageSettings, ModelSettings):
     """What `chatspace serve` reads."""
+
+
+def _refuse_misspelt_variables() -> None:
+    """CHATSPACE_APIKEY must not leave a server open."""
+    for variable in os.environ:
+        name = variable.removeprefix(PREFIX).lower()
+        unknown = variable.startswith(PREFIX) and name not in Settings.model_fields
+        if unknown and (meant := difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0.8)):
+            raise InvalidRequest(f"There is no setting {variable}: did you mean {PREFIX}{meant[0].upper()}?")
+
+
+def on_a_space() -> bool:
+    return bool(os.environ.get("SPACE_ID"))

@@ -1,0 +1,3 @@
+from chatspace.cli import main
+
+main()

@@ -1,0 +1,87 @@
+"""The routes: /v1, /health and /metrics."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.responses import JSONResponse, Response
+
+from chatspace.api.choices import ChatChoice, Choice, TextChoice
+from chatspace.api.requests import ChatRequest, CompletionRequest
+from chatspace.api.responses import Completion
+from chatspace.service import Pace, Service
+from chatspace.streams import Streams
+from chatspace.web.errors import HANDLERS, refusal
+from chatspace.web.sign_in import presented
+from engines.contract import Prompt
+
+STREAMED, WHOLE = Pace(alone=25, shared=100), Pace(alone=1, shared=10)
+
+
+def build_api(service: Service) -> FastAPI:
+    api = FastAPI(
+        title="chatspace",
+        openapi_url=None if service.settings.lock else "/v1/openapi.json",
+        docs_url=None,
+        redoc_url=None,
+        exception_handlers=HANDLERS,
+    )
+
+    @api.get("/health")
+    async def health() -> Response:
+        """Open to all, so it doesn't say which model is loading."""
+        return JSONResponse({"status": "ok" if service.ready else "unavailable"}, 200 if service.ready else 503)
+
+    @api.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    if service.settings.lock:
+        api.add_route("/v1/{rest:path}", lambda _: refusal(403, "This demo's API is turned off."), ["GET", "POST"])
+    else:
+        api.include_router(_openai_routes(service), prefix="/v1")
+    return api
+
+
+def _openai_routes(service: Service) -> APIRouter:
+    router, started = APIRouter(), int(time.time())
+
+    def complete(
+        body: ChatRequest | CompletionRequest, request: Request, choice: Callable[[int, Prompt], Choice]
+    ) -> Response:
+        visitor = service.visitor(request, *presented(request), body.prompt_cache_key or body.user)
+        sampling, streams, choices = body.sampling(), [], list[Choice]()
+        seed = sampling.over(service.engine.defaults).seed
+        for prompt in body.prompts(service.engine):
+            for number in range(body.n):
+                own = sampling if seed is None else sampling.model_copy(update={"seed": seed + number})
+                streams.append(service.stream(prompt, own, visitor, STREAMED if body.stream else WHOLE))
+                choices.append(choice(len(choices), prompt))
+        return Completion(body, service.engine.model, Streams(streams), choices)
+
+    @router.post("/chat/completions")
+    async def chat_completions(body: ChatRequest, request: Request) -> Response:
+        functions = body.functions()
+        return complete(body, request, lambda n, _: ChatChoice(n, body.logprobs, functions, body.parallel_tool_calls))
+
+    @router.post("/completions")
+    async def completions(body: CompletionRequest, request: Request) -> Response:
+        with_logprobs = body.logprobs is not None
+        return complete(body, request, lambda n, prompt: TextChoice(n, with_logprobs, str(prompt) if body.echo else ""))
+
+    def the_model() -> dict[str, Any]:
+        return {"id": service.engine.model, "object": "model", "created": started, "owned_by": "chatspace"}
+
+    @router.get("/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [the_model()]}
+
+    @router.get("/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name != service.engine.model:
+            return refusal(404, f"This server only has {service.engine.model}.", "model_not_found")
+        return JSONResponse(the_model())
+
+    return router

@@ -1,0 +1,136 @@
+"""A conversation in Python."""
+
+import contextlib
+import copy
+import time
+import uuid
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
+
+from engines.contract import Engine, Message, Prompt
+from engines.errors import InvalidRequest
+from engines.prompting.messages import check_messages
+from engines.reply import Reply
+from engines.sampling import Sampling
+
+
+class ChatReply(Reply):
+    """The reply so far, with everything that a `Reply` has."""
+
+    delta: str = ""
+    """What is new since the one before."""
+    created: float = 0.0
+    """When this one was made, in seconds since 1970."""
+    prompt: str = ""
+    chat_id: str = ""
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+def check_order(messages: Sequence[Message]) -> None:
+    check_messages(messages)
+    follows = {"system": (None,), "user": (None, "system", "assistant"), "assistant": ("user", "tool")}
+    before = None
+    for number, message in enumerate(messages):
+        if before not in follows.get(message["role"], ("assistant", "tool")):
+            place = f"after one from {before}" if before else "first"
+            raise InvalidRequest(
+                f"messages[{number}]: a message from {message['role']} can't come {place}.", "messages"
+            )
+        before = message["role"]
+    if before == "user":
+        raise InvalidRequest("The last message is the user's: leave it out, and give it to send().", "messages")
+
+
+class Chat:
+    """Remembers the conversation, so that each turn needs only the new message. Many chats can share an engine.
+
+    `callback` sees each message as it joins the history. `post_process` rewrites each finished reply. `encoder`
+    turns the rendered prompt into token ids, in place of the model's tokenizer.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        system: str | None = None,
+        *,
+        messages: Iterable[Message] = (),
+        sampling: Sampling | None = None,
+        callback: Callable[[Message], object] | None = None,
+        post_process: Callable[[str], str] | None = None,
+        encoder: Callable[[str], Sequence[int]] | None = None,
+    ) -> None:
+        earlier = copy.deepcopy(list(messages))
+        check_order(earlier)
+        if earlier and earlier[0]["role"] == "system":
+            if system is not None:
+                raise InvalidRequest("Give the system prompt either as system= or in messages, not both.", "system")
+            system = earlier.pop(0)["content"]
+        if encoder and not {"render", "token_ids"} <= engine.supports:
+            raise InvalidRequest(f"The {engine.name} engine doesn't take token ids, so it can't use an encoder.")
+        self.engine = engine
+        self.system = engine.system_prompt if system is None else system
+        self.sampling = sampling or Sampling()
+        self.id = uuid.uuid4().hex
+        self._turns: list[Message] = earlier
+        self._callback, self._post_process, self._encoder = callback, post_process, encoder
+
+    @property
+    def messages(self) -> list[Message]:
+        """A copy of the history, system prompt first."""
+        return [*([{"role": "system", "content": self.system}] if self.system else []), *copy.deepcopy(self._turns)]
+
+    def reset(self) -> None:
+        """Forget everything but the system prompt."""
+        self._turns = []
+
+    def send(self, text: str, sampling: Sampling | None = None, **settings: Any) -> ChatReply:
+        """The finished reply. `settings` are `Sampling` fields, for this turn only."""
+        reply = ChatReply()
+        for reply in self._turn(text, Sampling(**settings).over(sampling or Sampling()), keep_part=False):  # noqa: B007
+            pass
+        return reply
+
+    def stream(self, text: str, sampling: Sampling | None = None, **settings: Any) -> Generator[ChatReply, None, None]:
+        """The reply as it grows. Closing the generator stops it, and the history keeps what was yielded."""
+        yield from self._turn(text, Sampling(**settings).over(sampling or Sampling()), keep_part=True)
+
+    def _turn(self, text: str, sampling: Sampling, *, keep_part: bool) -> Generator[ChatReply, None, None]:
+        if not isinstance(text, str):
+            raise InvalidRequest(f"A message must be a string, not a {type(text).__name__}.", "text")
+        sampling, question = sampling.over(self.sampling), {"role": "user", "content": text}
+        prompt: Prompt = [*self.messages, question]
+        if self._encoder:
+            rendered, stops = self.engine.render(prompt, sampling), sampling.over(self.engine.defaults).stop
+            prompt, sampling = (
+                list(self._encoder(rendered.text)),
+                Sampling(stop=(*stops, *rendered.stops)).over(sampling),
+            )
+        shown = ChatReply()
+        try:
+            with contextlib.closing(self.engine.replies(prompt, sampling)) as replies:
+                for reply in replies:
+                    whole = reply.opening + reply if reply else ""
+                    if reply.finish_reason and self._post_process:
+                        whole = self._post_process(whole)
+                    delta = whole[len(shown) :] if whole.startswith(shown) else ""
+                    facts = {"delta": delta, "created": time.time(), "prompt": text, "chat_id": self.id, "opening": ""}
+                    shown = ChatReply(whole, **vars(reply) | facts)
+                    if shown.finished:
+                        break
+                    yield shown
+        except (GeneratorExit, KeyboardInterrupt):
+            if keep_part and shown:
+                self._remember(question, shown)
+            raise
+        self._remember(question, shown)
+        yield shown
+
+    def _remember(self, question: Message, reply: str) -> None:
+        turn = [question, {"role": "assistant", "content": str(reply)}]
+        if self._callback:
+            for message in turn:
+                self._callback(dict(message))
+        self._turns += turn

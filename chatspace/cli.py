@@ -1,0 +1,114 @@
+"""The command line. A command's libraries are imported only when it runs, so that --help is instant."""
+
+import argparse
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_origin
+
+from chatspace.settings import PREFIX, ModelSettings, Settings
+from engines.errors import ChatspaceError
+
+if TYPE_CHECKING:
+    from chatspace.server import Server
+
+
+def _add_settings(parser: argparse.ArgumentParser, settings: type[ModelSettings]) -> None:
+    group = parser.add_argument_group("settings", f"Each can also be set as {PREFIX}<NAME> in the environment.")
+    for name, field in settings.model_fields.items():
+        options: dict[str, Any] = {"help": field.description}
+        if field.annotation is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        elif get_origin(field.annotation) is tuple:
+            options.update(action="append", help=f"{field.description} May be given several times.")
+        elif field.default not in (None, ""):
+            options["help"] += f" Default: {field.default}."
+        group.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, **options)
+    parser.set_defaults(settings=settings)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("chatspace", description="A fast chat demo for any Hugging Face model.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, settings: type[ModelSettings]) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, usage=None, allow_abbrev=False)
+        _add_settings(sub, settings)
+        return sub
+
+    command("serve", "Serve the chat page and the OpenAI-compatible API.", Settings).usage = "%(prog)s [settings]"
+    chat = command("chat", "Chat in the terminal.", ModelSettings)
+    chat.usage = "%(prog)s [settings] [PROMPT]"
+    chat.add_argument("prompt", nargs="*", help="Answer this, and what is piped in, then exit.")
+    batch = command("batch", "Answer every prompt in a file.", ModelSettings)
+    batch.usage = "%(prog)s [settings] IN -o OUT"
+    batch.add_argument("input", type=Path, metavar="IN", help="Lines of text, JSON Lines (.jsonl), or .csv or .tsv.")
+    batch.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="JSON Lines to write or resume.")
+    deploy = command("deploy", "Create or update a Hugging Face Space.", Settings)
+    deploy.usage = "%(prog)s [settings] USER/SPACE"
+    deploy.add_argument("space", metavar="USER/SPACE")
+    deploy.add_argument("--hardware", help="Such as cpu-basic (for a new Space, the default), zero-a10g or t4-small.")
+    deploy.add_argument("--private", action="store_true", help="Make a new Space private.")
+    deploy.add_argument("--secret", action="append", default=[], metavar="NAME", help="Send this variable as a secret.")
+    deploy.add_argument("--send-token", action="store_true", help="Give the Space your own Hugging Face token.")
+    deploy.add_argument("--force", action="store_true", help="Overwrite a Space that chatspace didn't make.")
+    deploy.add_argument("--dry-run", type=Path, metavar="DIR", help="Write the Space's files here, and send nothing.")
+    return parser
+
+
+def _parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, Any]:
+    args = build_parser().parse_args(arguments)
+    log = logging.getLogger("chatspace")
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+        log.propagate = False
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    flags = {name: value for name, value in vars(args).items() if name in args.settings.model_fields}
+    return args, args.settings.read(**flags)
+
+
+@contextlib.contextmanager
+def errors_as_exit() -> Iterator[None]:
+    try:
+        yield
+    except ChatspaceError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # such as `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+
+
+def _server(settings: Settings) -> "Server":
+    os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
+    from chatspace.server import Server
+
+    return Server(settings)
+
+
+def server_for(flags: Sequence[str]) -> "Server":
+    return _server(_parse(["serve", *flags])[1])
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with errors_as_exit():
+        args, settings = _parse(arguments)
+        if args.command == "serve":
+            _server(settings).demo.launch()
+        elif args.command == "chat":
+            from chatspace.commands.terminal import run_chat
+
+            run_chat(settings, " ".join(args.prompt))
+        elif args.command == "batch":
+            from chatspace.commands.batch import run_batch
+
+            sys.exit(1 if run_batch(settings, args.input, args.output) else 0)
+        else:
+            from chatspace.commands.deploy import run_deploy
+
+            run_deploy(settings, args)

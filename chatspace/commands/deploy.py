@@ -1,0 +1,122 @@
+"""`chatspace deploy`: create or update a Space."""
+
+import argparse
+import contextlib
+import logging
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import httpx2
+import huggingface_hub as hub
+from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
+
+from chatspace.commands.space_folder import MARKER, SpacePlan, plan_space
+from chatspace.settings import PREFIX, Settings
+from engines.errors import ChatspaceError, InvalidRequest
+
+log = logging.getLogger("chatspace")
+
+SECONDS_TO_BEGIN = 5
+"""Right after an upload, the Hub still reports the old build."""
+LONGEST_BUILD_SECONDS = 1800
+
+
+def run_deploy(settings: Settings, args: argparse.Namespace) -> None:
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", args.space):
+        raise InvalidRequest(f"{args.space} is not a Space's name, which looks like USER/SPACE.")
+    if args.hardware not in (None, *(hardware.value for hardware in hub.SpaceHardware)):
+        raise InvalidRequest(
+            f"--hardware must be one of {', '.join(hardware.value for hardware in hub.SpaceHardware)}."
+        )
+    plan = plan_space(settings, _extra_secrets(args))
+    if args.dry_run:
+        if args.dry_run.exists() and (args.dry_run.is_file() or any(args.dry_run.iterdir())):
+            raise InvalidRequest(f"{args.dry_run} isn't an empty folder: pick a new one.")
+        plan.write(args.dry_run, args.hardware or "cpu-basic")
+        lines = [f"Variable {name}={value}" for name, value in plan.variables.items()]
+        print(f"Wrote {args.dry_run}", *lines, *(f"Secret {name}" for name in plan.secrets), sep="\n")
+        return
+    with _explained(args.space):
+        _publish(hub.HfApi(), plan, args)
+    print(f"{hub.constants.ENDPOINT}/spaces/{args.space}")
+
+
+def _extra_secrets(args: argparse.Namespace) -> dict[str, str]:
+    secrets = {name: os.environ.get(name) for name in args.secret}
+    if args.send_token:
+        secrets["HF_TOKEN"] = hub.get_token()
+    for name in (name for name, value in secrets.items() if not value):
+        raise InvalidRequest(f"{name} isn't set here, so it can't be sent as a secret.")
+    return {name: str(value) for name, value in secrets.items()}
+
+
+def _publish(api: hub.HfApi, plan: SpacePlan, args: argparse.Namespace) -> None:
+    space, hardware = args.space, args.hardware or "cpu-basic"
+    api.whoami()
+    if not api.repo_exists(space, repo_type="space"):
+        api.create_repo(space, repo_type="space", space_sdk="gradio", space_hardware=hardware, private=args.private)
+    else:
+        files = set(api.list_repo_files(space, repo_type="space"))
+        if MARKER not in files and files - {".gitattributes", "README.md"} and not args.force:
+            raise InvalidRequest(f"{space} exists, and chatspace didn't make it: pick another name, or add --force.")
+        if args.private:
+            api.update_repo_settings(space, repo_type="space", private=True)
+        if args.hardware:
+            api.request_space_hardware(space, args.hardware)
+        else:
+            hardware = api.get_space_runtime(space).requested_hardware or hardware
+    # Credentials go first, so that the Space is never up without them. Old secrets stay for the same reason.
+    for name, value in plan.secrets.items():
+        api.add_space_secret(space, name, value)
+    present = {name: variable.value for name, variable in api.get_space_variables(space).items()}
+    for name in present.keys() - plan.variables.keys():
+        if name.startswith(PREFIX) and name not in (PREFIX + "AUTH", PREFIX + "API_KEY"):
+            log.info("Removing %s, which this deployment doesn't set", name)
+            api.delete_space_variable(space, name)
+    for name, value in plan.variables.items() - present.items():
+        api.add_space_variable(space, name, value)
+    with tempfile.TemporaryDirectory() as folder:
+        plan.write(Path(folder), hardware)
+        api.upload_folder(
+            repo_id=space,
+            repo_type="space",
+            folder_path=folder,
+            delete_patterns=["chatspace/*", "engines/*", "prompts/*"],
+            commit_message="Deploy with chatspace",
+        )
+    log.info("Uploaded. Waiting for %s to build", space)
+    time.sleep(SECONDS_TO_BEGIN)
+    runtime = api.wait_for_space(space, timeout=LONGEST_BUILD_SECONDS)
+    if runtime.stage != "RUNNING":
+        lines = [runtime.raw.get("errorMessage") or ""]
+        with contextlib.suppress(httpx2.HTTPError):
+            lines += "".join(api.fetch_space_logs(space, build=runtime.stage == "BUILD_ERROR")).splitlines()[-20:]
+        stage = getattr(runtime.stage, "value", runtime.stage)
+        raise ChatspaceError("\n".join([f"{space} didn't start ({stage}):", *filter(None, lines)]))
+
+
+@contextlib.contextmanager
+def _explained(space: str) -> Iterator[None]:
+    try:
+        yield
+    except LocalTokenNotFoundError:
+        raise ChatspaceError("Deploying needs a token that may write: run `hf auth login`, or set HF_TOKEN.") from None
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        advice = {
+            401: "Run `hf auth login` with a token that may write.",
+            402: "A free account can only make ZeroGPU Spaces: add --hardware zero-a10g.",
+            403: "Check that the token may write there. A free account needs --hardware zero-a10g.",
+        }
+        reason = (error.server_message or "no reason given").rstrip(".")
+        raise ChatspaceError(f"The Hub answered {status} for {space} ({reason}). {advice.get(status, '')}") from None
+    except httpx2.TransportError:
+        raise ChatspaceError("The Hub can't be reached: connect and try again.") from None
+    except TimeoutError:
+        raise ChatspaceError(
+            f"{space} is still building: watch it at {hub.constants.ENDPOINT}/spaces/{space}"
+        ) from None

@@ -1,0 +1,139 @@
+"""What goes into a Space: its files, variables and secrets."""
+
+import importlib.metadata
+import json
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import SecretStr
+
+import chatspace
+import engines
+from chatspace.feedback import is_dataset
+from chatspace.settings import PREFIX, Settings
+from engines.errors import InvalidRequest
+from engines.hub import split_name
+from engines.text_files import PROMPTS
+
+MARKER = "chatspace/server.py"
+"""A Space that has this file is ours."""
+SHIPPED = {".py", ".js", ".css", ".html", ".toml", ".jinja"}
+ONLY_HERE = {"host", "port", "share", "trusted_proxy"}
+CPU_TORCH = "--extra-index-url https://download.pytorch.org/whl/cpu"
+LLAMA_WHEELS = [
+    "--extra-index-url https://abetlen.github.io/llama-cpp-python/whl/cpu",
+    "--only-binary llama-cpp-python",
+]
+ZERO_GPU_TORCH = "torch==2.13.0"
+
+
+def _shipped_file(name: str) -> Path:
+    """A wheel carries these inside the package; a checkout has them at its top."""
+    package = Path(chatspace.__file__).parent
+    return package / "space" / name if (package / "space").is_dir() else package.parent / name
+
+
+@dataclass
+class SpacePlan:
+    settings: Settings
+    variables: dict[str, str]
+    secrets: dict[str, str]
+    own_files: dict[str, Path]
+    """The owner's files that settings name, by their place in the Space."""
+
+    def write(self, folder: Path, hardware: str) -> None:
+        requirements = self._requirements(hardware)
+        files = {name: _shipped_file(name) for name in ("app.py", "LICENSE")} | self.own_files
+        roots = {
+            "chatspace": Path(chatspace.__file__).parent,
+            "engines": Path(engines.__file__).parent,
+            "prompts": PROMPTS,
+        }
+        for name, root in roots.items():
+            for path in root.rglob("*"):
+                inside = path.relative_to(root)
+                if path.suffix in SHIPPED and inside.parts[0] not in ("prompts", "space"):
+                    files[f"{name}/{inside.as_posix()}"] = path
+        for name, path in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+        (folder / "requirements.txt").write_text(requirements, encoding="utf-8")
+        (folder / "README.md").write_text(self._readme(), encoding="utf-8")
+
+    def _requirements(self, hardware: str) -> str:
+        settings = self.settings
+        extras = []
+        gguf = settings.engine == "auto" and (split_name(settings.model)[1] or "gguf" in settings.model.lower())
+        if settings.engine == "llama-cpp" or (gguf and not settings.base_url):
+            extras += [*LLAMA_WHEELS, "llama-cpp-python>=0.3.38,<0.4"]
+        if hardware.startswith("zero") and (
+            extras or settings.base_url or settings.engine not in ("auto", "transformers")
+        ):
+            raise InvalidRequest(
+                "ZeroGPU only runs the transformers engine: pick a model in safetensors, or other hardware."
+            )
+        if (settings.quantize or "").startswith("bnb") or "bnb" in settings.model.lower():
+            extras.append("bitsandbytes>=0.51")
+        lines = _shipped_file("requirements.txt").read_text(encoding="utf-8").splitlines()
+        lines = [
+            line for line in lines if line and not line.startswith(("#", "gradio", "mlx"))
+        ]  # the builder adds gradio
+        if hardware.startswith("zero"):
+            lines = [ZERO_GPU_TORCH if re.match(r"torch\b", line) else line for line in lines]
+        return "\n".join([*[CPU_TORCH] * hardware.startswith("cpu"), *lines, *extras, ""])
+
+    def _readme(self) -> str:
+        repo = split_name(self.settings.model)[0]
+        name = repo.rpartition("/")[2]
+        front: dict[str, Any] = {
+            "title": self.settings.title or name,
+            "emoji": "💬",
+            "sdk": "gradio",
+            "sdk_version": importlib.metadata.version("gradio"),
+            "python_version": "3.12",
+            "app_file": "app.py",
+            "short_description": f"Chat with {name}"[:60],
+            **({} if self.settings.base_url else {"models": [repo]}),
+        }
+        lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in front.items()]  # JSON is YAML
+        return "\n".join(
+            ["---", *lines, "---", "", "Made with chatspace. Its settings are this Space's variables.", ""]
+        )
+
+
+def plan_space(settings: Settings, secrets: dict[str, str]) -> SpacePlan:
+    for name in (settings.model, settings.base_model):
+        if name and not settings.base_url and (Path(name).expanduser().exists() or name.startswith((".", "/", "~"))):
+            raise InvalidRequest(f"A Space can't read {name} on this machine: upload it to the Hub and give its id.")
+    if settings.engine == "mlx" or settings.quantize == "gptq.int4":
+        raise InvalidRequest("A Space can run neither MLX nor GPTQ, whose library would have to be compiled there.")
+    if settings.feedback and not is_dataset(settings.feedback):
+        raise InvalidRequest("A Space's disk is wiped at each restart: give --feedback a dataset, as USER/NAME.")
+    if settings.feedback and "HF_TOKEN" not in secrets:
+        raise InvalidRequest(
+            "--feedback needs a token that may write the dataset: add --secret HF_TOKEN or --send-token."
+        )
+    plan = SpacePlan(settings, {}, secrets, {})
+    for name in sorted(settings.model_fields_set - ONLY_HERE):
+        value = getattr(settings, name)
+        if name in ("presets", "prompt_format") and (Path(value).expanduser().is_file() or name == "presets"):
+            plan.own_files[place := f"prompts/own-{name}{Path(value).suffix}"] = _existing(Path(value).expanduser())
+            value = place
+        if name == "engine" and ":" in value:
+            module = value.partition(":")[0].replace(".", "/") + ".py"
+            plan.own_files[module] = _existing(Path(module))
+        if isinstance(value, SecretStr):
+            plan.secrets[PREFIX + name.upper()] = value.get_secret_value()
+        else:  # variables are public, and an address can hold a password
+            target = plan.secrets if name == "base_url" else plan.variables
+            target[PREFIX + name.upper()] = value if isinstance(value, str) else json.dumps(value)
+    return plan
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise InvalidRequest(f"There is no file {path} to send to the Space.")
+    return path

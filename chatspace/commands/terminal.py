@@ -1,0 +1,172 @@
+"""`chatspace chat`: replies go to stdout, and everything else to stderr."""
+
+import contextlib
+import json
+import logging
+import re
+import sys
+from pathlib import Path
+
+from chatspace.chat import Chat, ChatReply
+from chatspace.records import ChatRecord, export, read_chats
+from chatspace.settings import ModelSettings
+from engines.contract import Message
+from engines.errors import ChatspaceError, InvalidRequest
+from engines.loading import open_engine
+from engines.prompting.messages import alternating
+from engines.reasoning import split_reasoning
+from engines.text_files import decode, read_json
+
+CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+HELP = """\
+/system [TEXT]  show or set the system prompt
+/retry          write the last reply again
+/clear          forget the conversation
+/save FILE      save it, in a file that the page can import too
+/load FILE      go on with a saved one
+/help           show this
+Alt-Enter breaks the line. Start with // to send a slash. Ctrl-C stops a reply; at the prompt it leaves."""
+
+
+def harmless(text: str) -> str:
+    """A model could otherwise retitle the terminal, rewrite the screen or set the clipboard."""
+    return CONTROL_CODES.sub("", text)
+
+
+def note(text: str) -> None:
+    print(harmless(text), file=sys.stderr, flush=True)
+
+
+def print_reply(chat: Chat, text: str) -> None:
+    """Reasoning goes to stderr, so that a pipe gets only the answer."""
+    reply, thought, said = ChatReply(), 0, 0
+    try:
+        with contextlib.closing(chat.stream(text)) as replies:
+            for reply in replies:
+                reasoning, answer, *_ = split_reasoning(reply, finished=reply.finished)
+                gap = "\n\n" if reasoning and answer and not said else ""
+                print(harmless(reasoning[thought:]), end=gap, file=sys.stderr, flush=True)
+                print(harmless(answer[said:]), end="", flush=True)
+                thought, said = len(reasoning), len(answer)
+    finally:
+        if reply:
+            print(flush=True)
+    facts = [f"{reply.seconds:.1f} s", f"{reply.completion_tokens} tokens", f"{reply.tokens_per_second:.0f} tokens/s"]
+    facts = facts if reply.completion_tokens else []
+    facts += ["cut off by the length limit"] * (reply.finish_reason == "length")
+    facts += [f"the oldest {reply.dropped_messages} messages no longer fit"] * bool(reply.dropped_messages)
+    if facts:
+        note(f"[{', '.join(facts)}]")
+
+
+class Terminal:
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self._unanswered: str | None = None
+        self._saved: set[Path] = set()
+
+    def run(self) -> None:
+        from prompt_toolkit import PromptSession
+        from prompt_toolkit.key_binding import KeyBindings
+        from prompt_toolkit.output import create_output
+
+        keys = KeyBindings()
+        keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+        session = PromptSession[str]("> ", key_bindings=keys, output=create_output(sys.stderr))
+        note("Type a message, or /help.")
+        while True:
+            try:
+                line = session.prompt()
+            except (KeyboardInterrupt, EOFError):
+                return
+            try:
+                self._handle(line)
+            except KeyboardInterrupt:
+                note("[stopped]")
+            except ChatspaceError as error:
+                note(f"Error: {error}")
+
+    def _handle(self, line: str) -> None:
+        commands = {"system": self._system, "retry": self._retry, "save": self._save, "load": self._load}
+        commands |= {"clear": self._clear, "help": lambda _: note(HELP)}
+        if command := re.fullmatch(r"/(\w+)(?:\s+(.*))?", line.rstrip(), re.DOTALL):
+            if command[1] not in commands:
+                raise InvalidRequest(f"There is no command /{command[1]}. /help lists them.")
+            commands[command[1]](command[2] or "")
+        elif line.strip():
+            self._say(self._chat, re.sub(r"^//(?=\w)", "/", line))
+
+    def _say(self, chat: Chat, text: str) -> None:
+        """`chat` replaces the present one only once it has a reply."""
+        before = len(chat.messages)
+        try:
+            print_reply(chat, text)
+        finally:
+            if len(chat.messages) > before:
+                self._chat, self._unanswered = chat, None
+            elif chat is self._chat:
+                self._unanswered = text
+
+    def _with(self, messages: list[Message]) -> Chat:
+        has_system = bool(messages) and messages[0]["role"] == "system"
+        return Chat(self._chat.engine, None if has_system else "", messages=messages)
+
+    def _system(self, text: str) -> None:
+        self._chat.system = text or self._chat.system
+        note(f"System prompt: {self._chat.system or '(none)'}")
+
+    def _clear(self, _: str) -> None:
+        self._chat.reset()
+        self._unanswered = None
+        note("Cleared.")
+
+    def _retry(self, _: str) -> None:
+        messages = self._chat.messages
+        if self._unanswered:
+            self._say(self._chat, self._unanswered)
+        elif len(messages) < 2:
+            raise InvalidRequest("There is no reply to retry yet.")
+        else:
+            self._say(self._with(messages[:-2]), messages[-2]["content"])
+
+    def _save(self, name: str) -> None:
+        path = _path(name, "save")
+        text = json.dumps(export([ChatRecord.from_messages(self._chat.messages)]), ensure_ascii=False, indent=1)
+        try:
+            with path.open("w" if path in self._saved else "x", encoding="utf-8", errors="replace") as file:
+                file.write(text)
+        except OSError as error:
+            raise InvalidRequest(f"Can't write {path}: {error.strerror}. Pick another name.") from None
+        self._saved.add(path)
+        note(f"Saved to {path}.")
+
+    def _load(self, name: str) -> None:
+        records = read_chats(read_json(_path(name, "load")))
+        if len(records) != 1:
+            raise InvalidRequest(f"{name} holds {len(records)} chats. Export just one.")
+        messages = records[0].messages(records[0].head, records[0].settings.get("system"))
+        unanswered = messages.pop()["content"] if messages and messages[-1]["role"] == "user" else None
+        self._chat, self._unanswered = self._with(alternating(messages)), unanswered
+        note(f"Loaded {len(messages)} messages." + " /retry answers the last one." * bool(unanswered))
+
+
+def _path(name: str, command: str) -> Path:
+    if not name:
+        raise InvalidRequest(f"Name a file: /{command} chat.json")
+    return Path(name.strip("'\"")).expanduser().absolute()
+
+
+def run_chat(settings: ModelSettings, prompt: str) -> None:
+    interactive = sys.stdin.isatty() and not prompt
+    piped = "" if sys.stdin.isatty() else decode(sys.stdin.buffer.read(), "The input").rstrip("\r\n")
+    text = "\n\n".join(filter(None, [piped, prompt]))
+    if not interactive and not text.strip():
+        raise InvalidRequest("The prompt is empty: give it as an argument, or pipe it in.")
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a Windows pipe can't take emoji
+    chat = Chat(
+        open_engine(settings.engine_options(), settings.sampling_defaults(), logging.getLogger("chatspace").info)
+    )
+    if interactive:
+        Terminal(chat).run()
+    else:
+        print_reply(chat, text)

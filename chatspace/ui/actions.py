@@ -1,0 +1,84 @@
+"""What each thing that a visitor does changes in their chat. Nothing here runs the model."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from pydantic import BaseModel
+
+from chatspace.records import Attachment, ChatRecord, Node
+from chatspace.ui.chat_settings import PER_SIDE, Values
+from chatspace.ui.tokens import unscored
+from engines.errors import InvalidRequest
+
+
+class Action(BaseModel):
+    do: Literal["show", "send", "retry", "edit", "continue", "pick", "undo", "branch", "keep"]
+    node: str | None = None
+    text: str = ""
+    files: list[Attachment] = []
+    index: int = 0
+
+
+def apply(action: Action, chat: ChatRecord, values: Callable[[str], Values]) -> list[Node]:
+    """Change `chat`, and return the replies that the model should now write. `values` gives a side's settings."""
+
+    def answer(question: str | None, *, may_compare: bool = False) -> list[Node]:
+        sides = ["", "b_"] if may_compare and values("")["mode"] == "Compare" else [""]
+        replies = [chat.add(Node(parent=question, role="assistant", settings=values(side))) for side in sides]
+        chat.head, chat.compared = replies[0].id, [reply.id for reply in replies] if len(replies) > 1 else []
+        return replies
+
+    def ask(parent: str | None, files: list[Attachment]) -> list[Node]:
+        if not action.text.strip() and not files:
+            raise InvalidRequest("Type a message first.")
+        return answer(chat.add(Node(parent=parent, role="user", text=action.text, files=files)).id, may_compare=True)
+
+    def going_on(reply: Node) -> list[Node]:
+        """A completion goes on as a completion, and a schema can't be picked up halfway."""
+        if reply.text and reply.settings.get("schema"):
+            raise InvalidRequest("A reply that follows a schema can't be continued: raise Max tokens, and retry.")
+        reply.settings = (
+            values("") | {"mode": reply.settings.get("mode", "Chat")} | ({"schema": ""} if reply.text else {})
+        )
+        reply.begun = len(reply.text)
+        reply.ended, chat.head, chat.compared = None, reply.id, []
+        return [reply]
+
+    if action.do == "show":
+        return []
+    if action.do == "send":
+        return ask(chat.head, action.files)
+    node = chat.node(action.node)
+    match action.do, node.role:
+        case "edit", "user":
+            return ask(node.parent, node.files)
+        case "edit", "assistant":
+            chat.add(
+                Node(parent=node.parent, role="assistant", text=action.text, ended="edited", settings=node.settings)
+            )
+        case "retry", "assistant":
+            return answer(node.parent, may_compare=True)
+        case "continue", "assistant":
+            return going_on(node)
+        case "pick", "assistant" if node.tokens and 0 <= action.index < len(node.tokens):
+            kept, others = node.tokens[: action.index], node.tokens[action.index][2]
+            picked = [(text, logprob, others) for text, logprob in others if text == action.text] or unscored(
+                action.text
+            )
+            tokens = [*kept, *picked[:1]]
+            text = "".join(token[0] for token in tokens)
+            return going_on(
+                chat.add(Node(parent=node.parent, role="assistant", text=text, tokens=tokens, settings=node.settings))
+            )
+        case "undo", "assistant":
+            chat.head, chat.compared = chat.node(node.parent).parent if node.parent else None, []
+        case "branch", _:
+            chat.head, chat.compared = chat.newest_below(node.id), []
+        case "keep", "assistant":
+            chat.head, chat.compared = node.id, []
+            chat.settings |= {name: node.settings[name] for name in PER_SIDE if name in node.settings} | {
+                "mode": "Chat"
+            }
+        case _:
+            raise InvalidRequest("That can't be done with this message.")
+    return []

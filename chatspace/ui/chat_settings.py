@@ -1,0 +1,84 @@
+"""What the settings panel's values mean to an engine."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from chatspace.records import ChatRecord, Node
+from engines.contract import Conversation, Engine, Prompt
+from engines.errors import InvalidRequest
+from engines.sampling import Sampling
+
+SLIDERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
+SAMPLING = (*SLIDERS, "seed", "stop")
+PER_SIDE = ("system", *SAMPLING)
+"""Compare's second side has its own of these, named with "b_" in front."""
+MODES = ("Chat", "Compare", "Completion")
+ALTERNATIVES = 5
+
+Values = dict[str, Any]
+
+
+def as_values(sampling: Mapping[str, Any]) -> Values:
+    """`Sampling` fields as the controls hold them."""
+    values = {name: sampling[name] for name in SAMPLING if name in sampling}
+    if "seed" in values:
+        values["seed"] = "" if values["seed"] is None else str(values["seed"])
+    if "stop" in values:
+        values["stop"] = "\n".join(stop.replace("\n", "\\n") for stop in values["stop"])
+    return values
+
+
+def default_values(sampling: Sampling, system: str | None) -> Values:
+    side = {"system": system or "", **as_values(sampling.model_dump())}
+    others = {"mode": MODES[0], "token_view": False, "thinking": True, "schema": ""}
+    return side | {f"b_{name}": value for name, value in side.items()} | others
+
+
+def needs(name: str) -> str | None:
+    """What an engine must support for a control to be shown."""
+    name = name.removeprefix("b_")
+    return (
+        name
+        if name in SAMPLING
+        else {"token_view": "logprobs", "thinking": "thinking", "schema": "response_format"}.get(name)
+    )
+
+
+def values_for(engine: Engine, chosen: Mapping[str, Any], side: str = "", *, locked: bool) -> Values:
+    """One reply's settings: the chat's own, over the defaults. `side` is "" or "b_"."""
+    values = {}
+    for name, default in default_values(engine.defaults, engine.system_prompt).items():
+        if not name.startswith("b_") and needs(name) in (None, *engine.supports):
+            own = None if locked and name != "token_view" else chosen.get(side + name if name in PER_SIDE else name)
+            values[name] = default if own is None else type(default)(own) if isinstance(default, str | bool) else own
+    return values
+
+
+def sampling_for(values: Values) -> Sampling:
+    fields = {name: values.get(name) for name in SLIDERS} | {"seed": values.get("seed", "").strip() or None}
+    if "stop" in values:
+        fields["stop"] = [line.replace("\\n", "\n") for line in values["stop"].split("\n") if line]
+    if values.get("token_view"):
+        fields |= {"logprobs": True, "top_logprobs": ALTERNATIVES}
+    if values.get("schema", "").strip():
+        try:
+            fields["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"name": "reply", "schema": json.loads(values["schema"])},
+            }
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequest(f"The JSON schema in the settings is not valid JSON: {error}.") from None
+    return Sampling(**fields)
+
+
+def prompt_for(chat: ChatRecord, reply: Node, values: Values, begun: str) -> Prompt:
+    """What the model is asked, to write `reply` on from the text `begun`."""
+    if values["mode"] == "Completion":
+        return chat.node(reply.parent).content() + begun
+    messages = chat.messages(reply.parent, values["system"])
+    # A template may take the mere presence of the switch as a wish, so it is always given.
+    options = {"enable_thinking": values["thinking"]} if "thinking" in values else {}
+    if begun:
+        messages.append({"role": "assistant", "content": begun})
+    return Conversation(messages, template_options=options, continue_last=bool(begun))

@@ -1,0 +1,127 @@
+"""A model's Markdown as HTML in which its text stays text: no tags, no images, no script links."""
+
+import html
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import pygments
+from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
+from pygments.util import ClassNotFound
+
+# Formulas are found here, and typeset in the browser by Gradio's KaTeX, between characters that no text holds.
+INLINE, DISPLAY = "\ufdd1", "\ufdd2"
+LATEX_DELIMITERS: list[dict[str, str | bool]] = [
+    {"left": INLINE, "right": INLINE, "display": False},
+    {"left": DISPLAY, "right": DISPLAY, "display": True},
+]
+_FORMULA = re.compile(
+    r"\$\$(?P<display>[^$]{1,2000})\$\$"
+    r"|\\\[(?P<brackets>(?:(?!\\[\[\]]).|\\\\){1,2000})\\\]"
+    r"|\\\((?P<inline>(?:(?!\\[()]).){1,2000})\\\)"
+    r"|(?<!\w)\$(?P<dollars>[^\s$`](?:[^$\n`]{0,200}[^\s$`(])?)\$(?!\w)",  # so that "$5 or $10" stays prices
+    re.DOTALL,
+)
+_CODE_START = re.compile(r"\s*(def \w+\(|class \w+[:(]|function \w+\(|#include [<\"]|import [\w.]+( as \w+)?\n|from [\w.]+ import )")
+LONGEST_HIGHLIGHTED = 20_000
+COLOURS = HtmlFormatter(nowrap=True)
+
+
+def escape(text: str) -> str:
+    return html.escape(_without_delimiters(text))
+
+
+def _without_delimiters(text: str) -> str:
+    return text.replace(INLINE, "\ufffd").replace(DISPLAY, "\ufffd")
+
+
+def _formula(state: StateInline, silent: bool) -> bool:
+    if state.src[state.pos] not in "$\\" or not (found := _FORMULA.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        mark = DISPLAY if found.lastgroup in ("display", "brackets") else INLINE
+        state.push("text", "", 0).content = mark + found[str(found.lastgroup)] + mark
+    state.pos = found.end()
+    return True
+
+
+@lru_cache(64)
+def _lexer(language: str) -> Any:
+    try:
+        return get_lexer_by_name(language, stripnl=False)
+    except ClassNotFound:
+        return None
+
+
+def code_block(code: str, language: str = "", *, highlight: bool = True) -> str:
+    lexer = _lexer(language) if highlight and language and len(code) <= LONGEST_HIGHLIGHTED else None
+    body = pygments.highlight(code, lexer, COLOURS) if lexer else escape(code)
+    return (
+        f'<div class="code"><div class="code-bar"><span>{escape(language)}</span>'
+        '<button type="button" data-do="copy-code">Copy</button></div>'
+        f'<pre tabindex="0"><code>{body.removesuffix(chr(10))}</code></pre></div>'
+    )
+
+
+def _render_code(_: Any, tokens: Sequence[Any], index: int, __: Any, env: Any) -> str:
+    language = next(iter(tokens[index].info.split()), "")[:30]
+    return code_block(tokens[index].content, language, highlight=not env.get("growing"))
+
+
+def _render_link(renderer: Any, tokens: Sequence[Any], index: int, options: Any, env: Any) -> str:
+    tokens[index].attrs.update(target="_blank", rel="noopener noreferrer nofollow")
+    return str(renderer.renderToken(tokens, index, options, env))
+
+
+class _Parser(MarkdownIt):
+    def validateLink(self, url: str) -> bool:
+        return url.lower().startswith(("http://", "https://", "mailto:"))
+
+
+# Without "reference", a line such as "[1]: https://..." is shown instead of swallowed, and blocks stand alone.
+_PARSER = _Parser("js-default", {"breaks": True, "maxNesting": 40}).disable(["image", "reference", "entity"])
+_PARSER.inline.ruler.before("escape", "formula", _formula)
+_PARSER.add_render_rule("fence", _render_code)
+_PARSER.add_render_rule("code_block", _render_code)
+_PARSER.add_render_rule("link_open", _render_link)
+
+
+def _is_bare_code(text: str) -> bool:
+    """Small models often write code with no fence. Markdown would eat its indentation, and make headings of it."""
+    if _CODE_START.match(text) and "```" not in text:
+        return True
+    lines = [line for line in text.split("\n") if line.strip()]
+    is_markdown = bool(lines) and re.match(r"\s*([-*+]\s|\d+[.)]\s|```|~~~)", lines[0])
+    return bool(lines) and not is_markdown and all(line.startswith(("  ", "\t")) for line in lines)
+
+
+def render(text: str, *, growing: bool = False) -> str:
+    text = _without_delimiters(text)
+    return code_block(text) if _is_bare_code(text) else str(_PARSER.render(text, {"growing": growing}))
+
+
+class Growing:
+    """Renders a text that only gets longer. Blocks that can no longer change are rendered once."""
+
+    def __init__(self) -> None:
+        self._settled_html = ""
+        self._settled_text = ""
+
+    def render(self, text: str) -> tuple[str, str]:
+        """The HTML of the settled blocks, and of the rest."""
+        if not text.startswith(self._settled_text):
+            self._settled_html = self._settled_text = ""
+        rest = _without_delimiters(text[len(self._settled_text) :])
+        if "\r" in rest or (not self._settled_text and _is_bare_code(rest)):  # \r would upset the count of lines
+            return self._settled_html, render(rest, growing=True)
+        tokens, lines = _PARSER.parse(rest), rest.split("\n")
+        # A block settles the ones before it once its first line is whole: "2" could yet become a list's "2.".
+        starts = [(at, t.map[0]) for at, t in enumerate(tokens) if t.level == 0 and t.map and t.map[0] < len(lines) - 2]
+        at, line = starts[-1] if starts else (0, 0)
+        self._settled_html += _PARSER.renderer.render(tokens[:at], _PARSER.options, {})
+        self._settled_text = text[: len(self._settled_text) + sum(map(len, lines[:line])) + line]
+        return self._settled_html, _PARSER.renderer.render(tokens[at:], _PARSER.options, {"growing": True})

@@ -1,0 +1,25 @@
+"""The owner's examples and presets."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from engines.errors import InvalidRequest
+from engines.sampling import SamplingDefaults
+from engines.text_files import PROMPTS, read_toml
+
+
+class Presets(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    examples: list[str] = []
+    system: dict[str, str] = {}
+    sampling: dict[str, SamplingDefaults] = {}
+
+
+def read_presets(path: Path | None) -> Presets:
+    path = path.expanduser() if path else PROMPTS / "presets.toml"
+    try:
+        return Presets.model_validate(read_toml(path))
+    except ValidationError as error:
+        raise InvalidRequest(f"{path}: {InvalidRequest.from_validation(error)}.") from None

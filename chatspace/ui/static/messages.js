@@ -1,0 +1,114 @@
+// The buttons on messages, the context meter, and following a reply as it grows.
+
+import { focusBox, putBack } from "./composer.js";
+import { $, ask, copy, element, notify, post } from "./dom.js";
+import { act, isWriting, nodeOf, save, session, slim } from "./session.js";
+
+const FEEDBACK_NOTE =
+  "Sending this saves the chat up to this reply, with its attachments, its settings and your comment, " +
+  "for the demo's owner to read. Nothing is saved unless you send it.";
+
+const nodeAt = (button) => nodeOf(button.dataset.node);
+
+/** Redrawing replaces the button that was pressed, so the keyboard's place is put back. */
+const simply = (name) => async (button) => {
+  if (isWriting()) return;
+  const turn = [...document.querySelectorAll("#history .turn")].indexOf(button.closest(".turn"));
+  await act({ do: name, node: button.dataset.node });
+  if (name !== "branch") return focusBox();
+  requestAnimationFrame(() => document.querySelectorAll("#history .turn")[turn]?.querySelector(".branches :enabled")?.focus());
+};
+
+async function rate(button, rating) {
+  const title = rating === "up" ? "What was good?" : "What was wrong?";
+  const comment = await ask({ title, note: FEEDBACK_NOTE, text: "", confirm: "Send feedback" });
+  if (comment === null) return;
+  await post("rate", { chat: slim(), node: button.dataset.node, rating, comment });
+  nodeAt(button).rating = rating;
+  await save();
+  await act({ do: "show" });
+  notify("Thank you. Your feedback was sent.");
+}
+
+export const messageCommands = {
+  retry: simply("retry"),
+  continue: simply("continue"),
+  branch: simply("branch"),
+  keep: simply("keep"),
+  "rate-up": (button) => rate(button, "up"),
+  "rate-down": (button) => rate(button, "down"),
+  "copy-code": (button) => copy(button.closest(".code").querySelector("code").textContent, button),
+  copy: (button) => copy(button.dataset.answer ?? nodeAt(button).text, button),
+
+  async undo(button) {
+    const question = nodeOf(nodeAt(button).parent);
+    if (!isWriting() && (await act({ do: "undo", node: button.dataset.node })) && question) putBack(question);
+  },
+
+  async edit(button) {
+    const node = nodeAt(button);
+    let text = node.text;
+    const confirm = node.role === "user" ? "Send" : "Save";
+    // A refused edit comes back to the dialog, so that it isn't lost.
+    for (let note = "The present version stays, as another branch."; !isWriting(); note = $("#notice span").textContent) {
+      text = await ask({ title: "Edit message", note, text, confirm });
+      if (text === null || (await act({ do: "edit", node: node.id, text }))) return;
+    }
+  },
+
+  async prompt(button) {
+    const { text, tokens } = await post("prompt", { chat: slim(), node: button.dataset.node });
+    ask({ title: "What the model was given", note: `${tokens.toLocaleString("en")} tokens`, text });
+  },
+
+  async token(span) {
+    const index = Number(span.dataset.index);
+    const [text, logprob, others] = nodeAt(span).tokens[index];
+    const percent = (value) => `${(100 * Math.exp(value)).toFixed(1)}%`;
+    const picked = await ask({
+      title: `${JSON.stringify(text)}: ${percent(logprob)}`,
+      note: others.length ? "Pick a token to go on from it, in a new branch." : "",
+      choices: others.map(([other, value]) => [element("code", {}, JSON.stringify(other)), percent(value)]),
+    });
+    if (picked !== null && !isWriting()) act({ do: "pick", node: span.dataset.node, index, text: others[picked][0] });
+  },
+};
+
+export function showContext() {
+  const stats = nodeOf(session.chat.head)?.stats;
+  const [used, size] = [stats ? stats.prompt_tokens + stats.completion_tokens : 0, session.about?.context];
+  $("#context").hidden = !used || !size;
+  if (!used || !size) return;
+  $("#context meter").value = used / size;
+  $("#context span").textContent = `${used.toLocaleString("en")} of ${size.toLocaleString("en")} tokens`;
+}
+
+/** The view follows the end of the chat until the visitor scrolls up, and again once they scroll back down. */
+export function connectMessages() {
+  const view = $("#chatbot");
+  let following = true;
+  let top = 0;
+  const noteScroll = () => {
+    const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 8;
+    if (atEnd || view.scrollTop < top) following = atEnd;
+    top = view.scrollTop;
+  };
+  const follow = () => {
+    noteScroll();
+    if (following && !document.body.classList.contains("empty")) (view.scrollTop = view.scrollHeight), (top = view.scrollTop);
+  };
+  view.addEventListener("scroll", noteScroll, { passive: true });
+  const sizes = new ResizeObserver(follow);
+  for (const part of [view, $("#history"), $("#live")]) sizes.observe(part);
+  for (const name of ["opened", "writing"]) session.addEventListener(name, () => ((following = true), (top = 0)));
+  // Gradio copies each message's source into a label, which a screen reader would read out, tags and all.
+  const unlabel = () => view.querySelectorAll(".message > [aria-label]").forEach((part) => part.removeAttribute("aria-label"));
+  new MutationObserver(unlabel).observe(view, { subtree: true, childList: true, attributeFilter: ["aria-label"] });
+  view.addEventListener("keydown", (event) => {
+    const { target, key } = event;
+    if (target.dataset.do !== "token") return;
+    const next = { ArrowRight: target.nextElementSibling, ArrowLeft: target.previousElementSibling }[key];
+    if (key === "Enter" || key === " ") event.preventDefault(), target.click();
+    next?.focus();
+  });
+}

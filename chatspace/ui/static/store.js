@@ -1,0 +1,106 @@
+// The visitor's chats in IndexedDB, one record for each. docs/chat-format.md describes a record.
+
+import { newId } from "./dom.js";
+
+const channel = new BroadcastChannel("chatspace");
+const listeners = [];
+let opening = null;
+
+/** Called when the list of chats may have changed, in this tab or another. */
+export const onChange = (listener) => listeners.push(listener);
+channel.onmessage = () => listeners.forEach((listener) => listener());
+
+function database() {
+  opening ??= new Promise((resolve, reject) => {
+    const request = indexedDB.open("chatspace", 1);
+    request.onupgradeneeded = () => {
+      request.result.createObjectStore("chats", { keyPath: "id" }).createIndex("listing", ["updated", "title"]);
+    };
+    request.onsuccess = () => {
+      request.result.onclose = request.result.onversionchange = () => (request.result.close(), (opening = null));
+      resolve(request.result);
+    };
+    request.onerror = () => reject(request.error);
+  });
+  return opening;
+}
+
+/** All of `work` happens, or none of it. Resolves to what it returned, once that is on disk. */
+async function transact(mode, work) {
+  const transaction = (await database()).transaction("chats", mode);
+  return new Promise((resolve, reject) => {
+    const result = work(transaction.objectStore("chats"));
+    transaction.oncomplete = () => resolve(result);
+    transaction.onabort = () => reject(transaction.error ?? new Error("the write was refused"));
+  });
+}
+
+function announce() {
+  channel.postMessage(null);
+  channel.onmessage();
+}
+
+/** Both tabs' messages. Where two tabs continued one reply differently, each version becomes a branch. */
+function merged(ours, stored, shared) {
+  if (!stored) return ours;
+  const nodes = new Map(stored.nodes.map((node) => [node.id, node]));
+  for (const node of ours.nodes) {
+    const theirs = nodes.get(node.id);
+    const untouched = !theirs || shared?.get(node.id) === theirs.text || node.text.startsWith(theirs.text);
+    if (untouched) nodes.set(node.id, { ...node, rating: node.rating ?? theirs?.rating ?? null });
+    else if (!theirs.text.startsWith(node.text)) {
+      const twin = { ...theirs, id: newId() };
+      nodes.set(node.id, node).set(twin.id, twin);
+    }
+  }
+  return { ...ours, title: stored.title || ours.title, nodes: [...nodes.values()] };
+}
+
+const written = new WeakMap(); // chat: the text of each message when this tab last saved it
+
+export async function save(chat, { quietly = false } = {}) {
+  await transact("readwrite", (chats) => {
+    chats.get(chat.id).onsuccess = (event) => {
+      chats.put(merged(chat, event.target.result, written.get(chat)));
+      written.set(chat, new Map(chat.nodes.map((node) => [node.id, node.text])));
+    };
+  });
+  if (!quietly) announce();
+}
+
+/** An import adds to a chat that is already here, and never replaces it. */
+export async function saveAll(incoming) {
+  await transact("readwrite", (chats) => {
+    for (const chat of incoming) {
+      chats.get(chat.id).onsuccess = ({ target }) => chats.put(target.result ? merged(target.result, chat) : chat);
+    }
+  });
+  announce();
+}
+
+export async function rename(id, title) {
+  await transact("readwrite", (chats) => {
+    chats.get(id).onsuccess = ({ target }) => target.result && chats.put({ ...target.result, title });
+  });
+  announce();
+}
+
+export async function remove(id) {
+  await transact("readwrite", (chats) => chats.delete(id));
+  announce();
+}
+
+export const get = async (id) => (await transact("readonly", (chats) => chats.get(id))).result;
+
+export const all = async () => (await transact("readonly", (chats) => chats.getAll())).result;
+
+/** Ids and titles, the newest first, from the index alone: no chat is read. */
+export const listing = () =>
+  transact("readonly", (chats) => {
+    const rows = [];
+    chats.index("listing").openKeyCursor(null, "prev").onsuccess = ({ target: { result: cursor } }) => {
+      if (cursor) rows.push({ id: cursor.primaryKey, title: cursor.key[1] });
+      cursor?.continue();
+    };
+    return rows;
+  });

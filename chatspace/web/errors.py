@@ -1,0 +1,54 @@
+"""Errors as HTTP responses, in OpenAI's shape."""
+
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from engines.errors import Busy, ChatspaceError, ContextOverflow, InvalidRequest, NotReady
+
+
+def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+    kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
+    message, param = (text and text.encode(errors="replace").decode() for text in (message, param))  # type: ignore[assignment]
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def refusal(status: int, message: str, code: str | None = None, headers: Any = None) -> JSONResponse:
+    return JSONResponse(error_body(status, message, code=code), status, headers)
+
+
+def describe(error: ChatspaceError) -> tuple[int, dict[str, Any]]:
+    if isinstance(error, InvalidRequest):
+        code = "context_length_exceeded" if isinstance(error, ContextOverflow) else None
+        return 400, error_body(400, str(error), error.field, code)
+    status = 503 if isinstance(error, NotReady) else 429 if isinstance(error, Busy) else 500
+    return status, error_body(status, str(error), code="rate_limit_exceeded" if status == 429 else None)
+
+
+def response_for(error: ChatspaceError) -> JSONResponse:
+    status, body = describe(error)
+    return JSONResponse(body, status, {"Retry-After": str(error.retry_after)} if isinstance(error, Busy) else None)
+
+
+async def _ours(_: Request, error: Any) -> Response:
+    return response_for(error)
+
+
+async def _http(_: Request, error: Any) -> Response:
+    return refusal(error.status_code, f"{error.detail}.", headers=error.headers)
+
+
+async def _invalid(_: Request, error: Any) -> Response:
+    first = error.errors()[0]
+    if first["type"] == "json_invalid" or len(first["loc"]) < 2:
+        return response_for(InvalidRequest("The body must be a JSON object, sent with Content-Type: application/json."))
+    if first["type"] == "extra_forbidden":
+        first = {**first, "msg": "this server doesn't support it"}
+    return response_for(InvalidRequest.from_complaint({**first, "loc": first["loc"][1:]}))
+
+
+HANDLERS: dict[Any, Any] = {ChatspaceError: _ours, RequestValidationError: _invalid, HTTPException: _http}
