@@ -65,7 +65,6 @@ def _parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, Any]:
     if not log.handlers:
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)
-        log.propagate = False
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     flags = {name: value for name, value in vars(args).items() if name in args.settings.model_fields}
     return args, args.settings.read(**flags)

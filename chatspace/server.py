@@ -41,7 +41,7 @@ class Server:
         self._page = Page(self.service)
         self.demo = self._page.blocks
         # Whoever launches `demo` must get the gate with it, or --auth would protect nothing.
-        self.demo.launch = self._launch  # type: ignore[method-assign]
+        self.demo.launch = self._launch
 
     def _launch(self, prevent_thread_lock: bool = False, **options: Any) -> Any:
         @contextlib.asynccontextmanager

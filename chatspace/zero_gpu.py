@@ -11,6 +11,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Generator
+from typing import Any
 
 import gradio as gr
 
@@ -61,7 +62,7 @@ class ZeroGpuEngine(Engine):
     ) -> Generator[Reply, None, None]:
         sampling, visitor = (sampling or Sampling()).over(self.defaults), visitor or Visitor()
         rendered = self.render(prompt, sampling)  # a bad request costs no quota
-        facts = {"prompt_tokens": len(rendered.tokens), "dropped_messages": rendered.dropped_messages}
+        facts: dict[str, Any] = {"prompt_tokens": len(rendered.tokens), "dropped_messages": rendered.dropped_messages}
         while not self._take_turn(visitor.address):
             yield Reply(queue_position=1, **facts)
         try:

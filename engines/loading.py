@@ -140,7 +140,8 @@ def _open_local(options: EngineOptions, report: Report) -> Engine:
         _backend(options.engine, options)  # refuse before a long download, not after
     source = with_adapter_merged(fetch(options.model, options.revision, options, report), options, report)
     candidates, passed_over = _candidates(options, source), ""
-    for name, reason in candidates:
+    for name, own_reason in candidates:
+        reason = own_reason or passed_over
         build = partial(_backend(name, options), source, options, report)
         if bool(source.gguf) != (name == "llama-cpp"):
             has = "is a GGUF file, which only llama-cpp runs" if source.gguf else "has no GGUF file for llama-cpp"
@@ -153,13 +154,13 @@ def _open_local(options: EngineOptions, report: Report) -> Engine:
             if name == candidates[-1][0]:
                 raise UnsupportedModel(f"{error}: try --engine transformers.") from None
     engine.revision, engine.defaults = source.revision, _models_own_defaults(source)
-    report(f"Engine: {name} ({engine.precision}, {engine.context:,} tokens of context), {reason or passed_over}")
+    report(f"Engine: {name} ({engine.precision}, {engine.context:,} tokens of context), {reason}")
     return engine
 
 
 def _models_own_defaults(source: "Source") -> Sampling:
     config = source.read_json("generation_config.json")
-    usable = {}
+    usable: dict[str, Any] = {}
     for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
         try:
             usable |= Sampling(**{name: config.get(name)}).given()

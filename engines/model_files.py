@@ -61,7 +61,7 @@ def choose_files(model: str, files: Collection[str], wanted: str | None, *, gguf
 
 
 def _choose_gguf(model: str, files: Collection[str], ggufs: list[str], wanted: str | None) -> str:
-    if wanted in files:
+    if wanted and wanted in files:
         return wanted
     for quant in [wanted] if wanted else BEST_QUANTS:
         tag = re.compile(rf"(^|[-._/]){re.escape(quant)}(?![a-z0-9_])", re.IGNORECASE)

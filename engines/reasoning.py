@@ -57,7 +57,7 @@ def split_reasoning(text: str, *, finished: bool = True) -> Parts:
 
 
 def _split_channels(text: str) -> Parts:
-    reasoning, answer, calls = [], [], []
+    reasoning, answer, calls = list[str](), list[str](), []
     thinking = True
     for message in text.split(END):
         header, begun, body = message.partition(MESSAGE)

@@ -15,10 +15,10 @@ PROMPTS = _PACKAGE / "prompts" if (_PACKAGE / "prompts").is_dir() else _PACKAGE.
 
 
 def decode(data: bytes, name: str) -> str:
-    """The text of a file, in whatever encoding it was saved."""
-    best = from_bytes(data, preemptive_behaviour=False).best()
+    """Unicode, or the Windows-1252 that Excel saves. A guess among more code pages is often silently wrong."""
+    best = from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"], preemptive_behaviour=False).best()
     if best is None or "\0" in str(best):
-        raise InvalidRequest(f"{name} is not a text file. If it should be, save it as UTF-8.")
+        raise InvalidRequest(f"{name} is not a text file, or its encoding is unclear: save it as UTF-8.")
     return str(best)
 
 

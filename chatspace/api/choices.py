@@ -83,7 +83,8 @@ class ChatChoice(Choice):
 
     def whole(self, reply: Reply) -> Json:
         choice = super().whole(reply)
-        choice["message"] = message = {**choice.pop("delta"), "refusal": None}
+        message: Json = {**choice.pop("delta"), "refusal": None}
+        choice["message"] = message
         for call in message.get("tool_calls", ()):
             del call["index"]
             message["content"] = message["content"] or None

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import httpx2
 import huggingface_hub as hub
@@ -33,6 +34,7 @@ def run_deploy(settings: Settings, args: argparse.Namespace) -> None:
             f"--hardware must be one of {', '.join(hardware.value for hardware in hub.SpaceHardware)}."
         )
     plan = plan_space(settings, _extra_secrets(args))
+    plan.requirements(args.hardware or "cpu-basic")  # refuses what can't run there, before a Space is made
     if args.dry_run:
         if args.dry_run.exists() and (args.dry_run.is_file() or any(args.dry_run.iterdir())):
             raise InvalidRequest(f"{args.dry_run} isn't an empty folder: pick a new one.")
@@ -55,7 +57,8 @@ def _extra_secrets(args: argparse.Namespace) -> dict[str, str]:
 
 
 def _publish(api: hub.HfApi, plan: SpacePlan, args: argparse.Namespace) -> None:
-    space, hardware = args.space, args.hardware or "cpu-basic"
+    space = args.space
+    hardware: Any = args.hardware or "cpu-basic"
     api.whoami()
     if not api.repo_exists(space, repo_type="space"):
         api.create_repo(space, repo_type="space", space_sdk="gradio", space_hardware=hardware, private=args.private)

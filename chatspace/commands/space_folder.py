@@ -45,7 +45,7 @@ class SpacePlan:
     """The owner's files that settings name, by their place in the Space."""
 
     def write(self, folder: Path, hardware: str) -> None:
-        requirements = self._requirements(hardware)
+        requirements = self.requirements(hardware)
         files = {name: _shipped_file(name) for name in ("app.py", "LICENSE")} | self.own_files
         roots = {
             "chatspace": Path(chatspace.__file__).parent,
@@ -63,7 +63,7 @@ class SpacePlan:
         (folder / "requirements.txt").write_text(requirements, encoding="utf-8")
         (folder / "README.md").write_text(self._readme(), encoding="utf-8")
 
-    def _requirements(self, hardware: str) -> str:
+    def requirements(self, hardware: str) -> str:
         settings = self.settings
         extras = []
         gguf = settings.engine == "auto" and (split_name(settings.model)[1] or "gguf" in settings.model.lower())

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from chatspace.records import ID, ChatRecord, Node, Stats
+from chatspace.records import ID, ChatRecord, Node, Stats, now
 from chatspace.service import Pace, Service
 from chatspace.streams import Streams
 from chatspace.ui.actions import Action, apply
@@ -23,7 +23,7 @@ from engines.reply import Reply
 
 PACE = Pace(alone=12, shared=24)
 PULSE_SECONDS = 1
-"""Gradio only notices a closed tab when its handler yields."""
+"""Gradio only notices a closed tab when its handler yields, and the page takes silence for a lost connection."""
 REMEMBERED_STOPS = 4096
 
 
@@ -77,7 +77,7 @@ class Handlers:
         refused = {"id": asked.id, "done": True, "refused": True}
         try:
             while asked.action.do != "show" and not service.ready and not service.closing and not run.stopped:
-                yield View({"id": asked.id, "status": service.status})
+                yield View({"id": asked.id, "status": service.status, "time": now()})
                 await asyncio.sleep(0.25)
             if run.stopped and not service.ready:
                 yield View(refused)
@@ -128,7 +128,7 @@ class Handlers:
                         transcript.live(node, question, status) for node, status in zip(replies, statuses, strict=True)
                     ]
                     drawing = time.thread_time() - started
-                    yield View(news(), history, sides)
+                    yield View(news() | {"time": now()}, history, sides)
                     history = None
                     if drawing > 0.004:  # a huge list or table may not take the model's CPU
                         await asyncio.sleep(min(20 * drawing, 0.5))

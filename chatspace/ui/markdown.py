@@ -26,7 +26,9 @@ _FORMULA = re.compile(
     r"|(?<!\w)\$(?P<dollars>[^\s$`](?:[^$\n`]{0,200}[^\s$`(])?)\$(?!\w)",  # so that "$5 or $10" stays prices
     re.DOTALL,
 )
-_CODE_START = re.compile(r"\s*(def \w+\(|class \w+[:(]|function \w+\(|#include [<\"]|import [\w.]+( as \w+)?\n|from [\w.]+ import )")
+_CODE_START = re.compile(
+    r"\s*(def \w+\(|class \w+[:(]|function \w+\(|#include [<\"]|import [\w.]+( as \w+)?\n|from [\w.]+ import )"
+)
 LONGEST_HIGHLIGHTED = 20_000
 COLOURS = HtmlFormatter(nowrap=True)
 

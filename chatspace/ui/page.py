@@ -53,7 +53,7 @@ class Page:
         """The arguments of `launch` that belong to the page."""
         fonts: Any = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "Consolas", "monospace"]}
         styles = [(STATIC / name).read_text(encoding="utf-8") for name in ("page.css", "transcript.css", "icons.css")]
-        for style, scope in (("default", ".code"), ("github-dark", ".dark .code")):
+        for style, scope in (("xcode", ".code"), ("github-dark", ".dark .code")):
             styles += HtmlFormatter(style=style).get_token_style_defs(scope)
         theme = gr.themes.Base(primary_hue="indigo", neutral_hue="zinc", **fonts)
         # In the head, since Gradio rewrites the selectors of what it is given as `css`.

@@ -170,7 +170,8 @@ class Prompter:
             messages = without_system_role(messages)
         try:
             return self._template.render(messages, tools, chat.template_options)
-        except InvalidRequest:  # many templates insist on one system message, then strict turns
+        except InvalidRequest:  # templates may insist on one system message, strict turns, or a reasoning field
             head = int(messages[0]["role"] == "system")
             strict = alternating(messages)[:head] + without_system_role(alternating(messages)[head:])
+            strict = [{"reasoning_content": "", **m} if m["role"] == "assistant" else m for m in strict]
             return self._template.render(strict, tools, chat.template_options)

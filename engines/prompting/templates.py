@@ -14,8 +14,11 @@ from engines.errors import InvalidRequest, LoadError
 
 
 class Template(Protocol):
-    source: str
-    stops: Sequence[str]
+    @property
+    def source(self) -> str: ...
+
+    @property
+    def stops(self) -> Sequence[str]: ...
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Any], options: Mapping[str, Any], *, ask: bool = True

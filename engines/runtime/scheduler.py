@@ -19,7 +19,7 @@ PAUSE_SECONDS = 0.2
 SMALLEST_CHUNK = 8
 
 
-def fair_ranks(requests: Sequence[Request]) -> dict[Request, tuple[int, int]]:
+def fair_order(requests: Sequence[Request]) -> list[Request]:
     """Requests in the order they deserve: addresses take turns, then each address's visitors, then the oldest."""
     counts: Counter[object] = Counter()
 
@@ -30,7 +30,7 @@ def fair_ranks(requests: Sequence[Request]) -> dict[Request, tuple[int, int]]:
     by_visitor = {request: turn(request.visitor) for request in requests}
     in_turn = sorted(requests, key=by_visitor.__getitem__)
     ranks = {request: (turn(request.visitor.address), by_visitor[request]) for request in in_turn}
-    return {request: ranks[request] for request in sorted(requests, key=ranks.__getitem__)}
+    return sorted(requests, key=ranks.__getitem__)
 
 
 class Scheduler:
@@ -42,7 +42,7 @@ class Scheduler:
         self.requests: list[Request] = []  # the oldest first
         self._slots = Slots(backend, budget, public)
         self._drafts = drafts and backend.rewinds_freely
-        self._ranks: dict[Request, tuple[int, int]] = {}
+        self._order: list[Request] = []
         self._seconds_per_token = PAUSE_SECONDS / 64
 
     def add(self, request: Request) -> None:
@@ -72,7 +72,7 @@ class Scheduler:
         for request in [request for request in self.requests if request.over]:
             self._pause(request)
             self.requests.remove(request)
-            self._ranks = {}
+            self._order = []
 
     def _pause(self, request: Request) -> None:
         if request.slot is not None:
@@ -86,11 +86,11 @@ class Scheduler:
     def _admit(self) -> list[Request]:
         """The most deserving requests that fit. The rest wait, even if they have begun: their slots stay warm."""
         self._retire()
-        if len(self._ranks) != len(self.requests):
-            self._ranks = fair_ranks(self.requests)
+        if len(self._order) != len(self.requests):
+            self._order = fair_order(self.requests)
         running: list[Request] = []
         room, waiting = self._slots.budget, 0
-        for request in self._ranks:
+        for request in self._order:
             if not waiting:
                 room -= self._bytes(request)
             if running and (waiting or room < 0 or len(running) == self.backend.max_running):
@@ -119,9 +119,10 @@ class Scheduler:
         room = self.backend.chunk_tokens
         if writers:
             room = min(room, max(SMALLEST_CHUNK, int(PAUSE_SECONDS / self._seconds_per_token)))
-        # Short prompts go first, but a quarter of the chunk is kept for the one that has waited longest.
+        # Short prompts from quiet addresses go first, but a quarter of the chunk is kept for the first in line.
+        load = Counter(request.visitor.address for request in running)
         first, kept = readers[0], room // 4
-        for request in sorted(readers, key=lambda request: (self._ranks[request], self._unread(request))):
+        for request in sorted(readers, key=lambda request: self._unread(request) * load[request.visitor.address]):
             kept = 0 if request is first else kept
             if room > kept:
                 plan[request] = self._read(request, room - kept)

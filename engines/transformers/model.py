@@ -34,6 +34,8 @@ def _quantization(source: Source, options: EngineOptions, dtype: Any) -> Any:
             "make one with the gptqmodel package, or use --quantize bnb.nf4, which needs none."
         )
     if method == "gptq":
+        if (os.cpu_count() or 1) <= 2:
+            os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # with its own default for two cores, it won't import
         _require("gptqmodel", "gptqmodel optimum", "A GPTQ checkpoint")
     if options.quantize in (None, "gptq.int4"):
         return None

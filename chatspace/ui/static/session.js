@@ -5,6 +5,7 @@ import * as store from "./store.js";
 
 const SAVE_EVERY_MS = 1000;
 const STOP_WITHIN_MS = 5000;
+const SILENT_SECONDS = 6; // the server sends news every second
 const REPLIES_WITH_TOKENS = 20; // the rest keep theirs in the store, but aren't sent with them
 const WRITES = ["send", "retry", "edit", "continue", "pick"];
 
@@ -20,6 +21,7 @@ let trigger;
 let running = null;
 let last = Promise.resolve();
 let savedAt = 0;
+let leaving = false;
 
 export const nodeOf = (id) => session.chat.nodes.find((node) => node.id === id);
 export const isWriting = () => document.body.classList.contains("writing");
@@ -54,11 +56,17 @@ async function run(action, onTaken) {
   const writes = WRITES.includes(action.do);
   if (writes) notify(), emit("writing");
   document.body.classList.toggle("writing", writes);
-  const own = { id: newId(), action, onTaken, taken: false };
+  const own = { id: newId(), action, onTaken, taken: false, heard: false, silent: 0 };
+  // Gradio reports nothing when a stream breaks off. A hidden tab may get no news, so that time doesn't count.
+  const watchdog = setInterval(() => {
+    own.silent += own.heard && !document.hidden;
+    if (own.silent > SILENT_SECONDS) stop(), own.resolve(own.last ?? null);
+  }, 1000);
   const news = await new Promise((resolve) => {
     running = Object.assign(own, { resolve });
     trigger("submit");
   });
+  clearInterval(watchdog);
   running = null;
   document.body.classList.remove("writing", "stopping");
   if (news?.error) notify(news.error);
@@ -68,11 +76,17 @@ async function run(action, onTaken) {
   return own.taken;
 }
 
+/** Gradio reloads the page once a lost server is back, perhaps just after this tap. So the wish outlives the page. */
+async function resume() {
+  remember("sessionStorage", "resume", session.chat.id);
+  await act({ do: "continue", node: session.chat.head });
+  if (!leaving) remember("sessionStorage", "resume", null);
+}
+
 function reportLoss({ taken, action }) {
-  const again = taken ? { do: "continue", node: session.chat.head } : action;
-  if (taken) notify("The connection was lost before the reply was finished.", "Continue", () => act(again));
+  if (taken) notify("The connection was lost before the reply was finished.", "Continue", resume);
   else if (action.do === "send") notify(`${UNREACHABLE} Your message is still in the box.`);
-  else notify(UNREACHABLE, "Try again", () => act(again));
+  else notify(UNREACHABLE, "Try again", () => act(action));
 }
 
 function take(news) {
@@ -89,6 +103,7 @@ function take(news) {
 /** Each value that Python gives the bridge. */
 function hear(news) {
   if (!running || !news || (news.id ?? running.id) !== running.id) return;
+  Object.assign(running, { heard: true, silent: 0 });
   if (news.status) $("#mode-note").textContent = `Waiting for the model. ${news.status}`;
   if (news.nodes) {
     const first = !running.taken;
@@ -127,13 +142,17 @@ export function open(id) {
     document.body.classList.toggle("empty", !session.chat.head);
     emit("opened");
     emit("changed");
+    const resumed = recall("sessionStorage", "resume") === session.chat.id;
+    remember("sessionStorage", "resume", null);
     if (session.chat.head) await run({ do: "show" });
+    if (resumed) act({ do: "continue", node: session.chat.head });
   });
 }
 
 export function connect(bridge) {
   trigger = bridge.trigger;
   bridge.watch("value", () => hear(bridge.props.value));
+  addEventListener("beforeunload", () => (leaving = true));
   // IndexedDB doesn't finish a write while the page unloads, and sessionStorage does.
   addEventListener("pagehide", () => {
     if (running?.news) remember("sessionStorage", "unsaved", { chat: session.chat.id, news: running.news });
@@ -142,7 +161,7 @@ export function connect(bridge) {
     payload: () => toJson({ id: running.id, visitor, chat: slim(), action: running.action }),
     ended(news) {
       hear(news);
-      running?.resolve(running.last ?? null);
+      if (running && (running.last || !running.heard)) running.resolve(running.last ?? null);
     },
   };
 }

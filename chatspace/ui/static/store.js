@@ -28,10 +28,22 @@ function database() {
 /** All of `work` happens, or none of it. Resolves to what it returned, once that is on disk. */
 async function transact(mode, work) {
   const transaction = (await database()).transaction("chats", mode);
+  const chats = transaction.objectStore("chats");
   return new Promise((resolve, reject) => {
-    const result = work(transaction.objectStore("chats"));
+    const update = (id, change) => {
+      chats.get(id).onsuccess = ({ target }) => {
+        try {
+          const changed = change(target.result);
+          if (changed) chats.put(changed);
+        } catch (error) {
+          reject(error);
+          transaction.abort();
+        }
+      };
+    };
+    const result = work(chats, update);
     transaction.oncomplete = () => resolve(result);
-    transaction.onabort = () => reject(transaction.error ?? new Error("the write was refused"));
+    transaction.onabort = () => reject(transaction.error ?? new Error("The browser refused to store it."));
   });
 }
 
@@ -59,29 +71,27 @@ function merged(ours, stored, shared) {
 const written = new WeakMap(); // chat: the text of each message when this tab last saved it
 
 export async function save(chat, { quietly = false } = {}) {
-  await transact("readwrite", (chats) => {
-    chats.get(chat.id).onsuccess = (event) => {
-      chats.put(merged(chat, event.target.result, written.get(chat)));
-      written.set(chat, new Map(chat.nodes.map((node) => [node.id, node.text])));
-    };
-  });
+  let texts;
+  await transact("readwrite", (_, update) =>
+    update(chat.id, (stored) => {
+      texts = new Map(chat.nodes.map((node) => [node.id, node.text]));
+      return merged(chat, stored, written.get(chat));
+    }),
+  );
+  written.set(chat, texts);
   if (!quietly) announce();
 }
 
 /** An import adds to a chat that is already here, and never replaces it. */
 export async function saveAll(incoming) {
-  await transact("readwrite", (chats) => {
-    for (const chat of incoming) {
-      chats.get(chat.id).onsuccess = ({ target }) => chats.put(target.result ? merged(target.result, chat) : chat);
-    }
+  await transact("readwrite", (_, update) => {
+    for (const chat of incoming) update(chat.id, (stored) => (stored ? merged(stored, chat) : chat));
   });
   announce();
 }
 
 export async function rename(id, title) {
-  await transact("readwrite", (chats) => {
-    chats.get(id).onsuccess = ({ target }) => target.result && chats.put({ ...target.result, title });
-  });
+  await transact("readwrite", (_, update) => update(id, (stored) => stored && { ...stored, title }));
   announce();
 }
 

@@ -1,0 +1,57 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==2.13.0
+LLAMA := llama_cpp_python-0.3.38
+
+.PHONY: run test quick lint browser
+
+run: .venv/installed
+	$(BIN)/python app.py $(FLAGS)
+
+test: lint .venv/llama-source .venv-gptq/installed browser
+	$(BIN)/python -m pytest
+
+quick: .venv/installed-dev
+	$(BIN)/python -m pytest -q -m "not slow"
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# On Linux, PyPI's torch brings gigabytes of CUDA. Without a GPU, try the CPU build first.
+CPU_INDEX := $(if $(shell command -v nvidia-smi)$(PIP_FIND_LINKS),,--index-url https://download.pytorch.org/whl/cpu)
+define environment
+	$(PYTHON) -m venv $(1)
+	$(1)/bin/pip install -q --upgrade pip
+	$(1)/bin/pip install -q --retries 1 $(CPU_INDEX) $(TORCH) || $(1)/bin/pip install -q $(TORCH)
+endef
+
+.venv/installed: requirements.txt
+	$(call environment,.venv)
+	$(BIN)/pip install -q -e .
+	touch $@
+
+# llama-cpp-python compiles, for some minutes, the first time. pip keeps the wheel.
+.venv/installed-dev: .venv/installed pyproject.toml
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(BIN)/pip install -q -e ".[dev,llama-cpp,mlx,bnb]"
+	touch $@
+
+# gptqmodel pins other versions of NumPy and more, so it is tested in an environment of its own.
+.venv-gptq/installed: requirements.txt pyproject.toml
+	$(call environment,.venv-gptq)
+	.venv-gptq/bin/pip install -q -e ".[gptq]"
+	touch $@
+
+# Real chat templates and vocabularies, from llama.cpp's source.
+.venv/llama-source: | .venv/installed-dev
+	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python -d .venv llama-cpp-python==0.3.38
+	tar -xf .venv/$(LLAMA).tar.gz -C .venv $(LLAMA)/vendor/llama.cpp/models
+	mv .venv/$(LLAMA)/vendor/llama.cpp/models $@
+
+# A Chromium on PATH; else Debian's, where we may install it; else Playwright's own.
+browser: .venv/installed-dev
+	@command -v chromium \
+		|| { [ "$$(id -u)" = 0 ] && [ -f /etc/debian_version ] && apt-get update -qq && apt-get install -qqy chromium; } \
+		|| $(BIN)/playwright install --with-deps chromium

@@ -1,0 +1,1 @@
+"""Speed, accuracy and soak runs. docs/performance.md gives the commands and the latest figures."""

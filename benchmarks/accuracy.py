@@ -1,0 +1,48 @@
+"""Mean KL divergence from float32 transformers, on real text: `python -m benchmarks.accuracy [MODEL]`."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.models import DEFAULT, checkpoint, gguf_of
+from benchmarks.texts import Texts
+from engines.fastcpu.backend import FastCpuBackend, mean_kl
+from engines.hub import fetch
+from engines.options import EngineOptions
+from engines.runtime.backend import Backend, Feed, Logits
+
+
+def float32_logits(folder: Path, tokens: Sequence[int]) -> Logits:
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.inference_mode():
+        return np.asarray(model(torch.tensor([tokens])).logits[0])
+
+
+def backend_logits(backend: Backend, tokens: Sequence[int], chunk: int = 128) -> Logits:
+    chunks = [tokens[at : at + chunk] for at in range(0, len(tokens), chunk)]
+    rows = [backend.step([Feed(0, chunk, len(chunk))]).copy() for chunk in chunks]
+    backend.rewind(0, 0)
+    return np.concatenate(rows)
+
+
+def main(model: str = DEFAULT) -> None:
+    from engines.llama_cpp.backend import LlamaCppBackend
+
+    folder, options = checkpoint(model), EngineOptions()
+    backends: dict[str, Backend] = {"fastcpu": FastCpuBackend(fetch(str(folder), None, options, print), options, print)}
+    for quant in ("Q8_0", "Q4_K_M"):
+        backends[quant] = LlamaCppBackend(fetch(str(gguf_of(folder, quant)), None, options, print), options, print)
+    for length in (300, 2000):
+        tokens = backends["fastcpu"].vocabulary.encode(Texts(length).passage(2 * length))[:length]
+        reference = float32_logits(folder, tokens)
+        for name, backend in backends.items():
+            print(f"{length:5} tokens  {name:8} KL {mean_kl(reference, backend_logits(backend, tokens)):.4f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,138 @@
+"""Models for benchmarks and tests: GGUF copies of a checkpoint, and random weights in well-known shapes."""
+
+import ctypes
+import json
+from pathlib import Path
+from typing import Any
+
+from engines.disk_cache import cached_folder, digest
+from engines.hub import fetch
+from engines.options import EngineOptions
+
+SMALL, DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct", EngineOptions().model
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "random-0.6b": ("qwen3", (1024, 3072, 28, 16, 8), {"head_dim": 128, "vocab_size": 151936}),
+    "random-1.7b": ("llama", (2048, 8192, 24, 32, 32), {}),
+    "random-7b": ("llama", (4096, 14336, 32, 32, 8), {"tie_word_embeddings": False}),
+}
+
+
+def checkpoint(model: str) -> Path:
+    if model in SHAPES:
+        return cached_folder(f"benchmarks/{model}", "1", lambda folder: _write_random(model, folder))
+    return fetch(model, None, EngineOptions(), print).folder
+
+
+def _write_random(name: str, folder: Path) -> None:
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    kind, sizes, more = SHAPES[name]
+    fields = {"vocab_size": 49152, "tie_word_embeddings": True, "max_position_embeddings": 8192, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(kind, **dict(zip(_SIZES, sizes, strict=True)), **fields | more)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    torch.manual_seed(0)
+    parameters = list(model.named_parameters())
+    shards = [parameters[first : first + 18] for first in range(0, len(parameters), 18)]
+    for number, shard in enumerate(shards, 1):
+        tensors = {key: torch.ones(p.shape) if p.ndim == 1 else torch.randn(p.shape) * 0.01 for key, p in shard}
+        save_file(
+            {key: t.bfloat16() for key, t in tensors.items()},
+            folder / f"model-{number:05}-of-{len(shards):05}.safetensors",
+        )
+    config.save_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint(SMALL))
+    # So that every output is a word, and streams as one.
+    tokenizer.add_tokens([f" w{number}x" for number in range(config.vocab_size - len(tokenizer))])
+    tokenizer.save_pretrained(folder)
+
+
+def gguf_of(folder: Path, quant: str = "Q8_0") -> Path:
+    def make(target: Path) -> None:
+        import llama_cpp
+
+        write_gguf(folder, whole := target / "whole.gguf")
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
+        llama_cpp._logger.set_verbose(False)
+        if llama_cpp.llama_model_quantize(bytes(whole), bytes(target / name), ctypes.byref(settings)):
+            raise RuntimeError(f"llama.cpp couldn't quantise {folder}")
+        whole.unlink()
+
+    name = f"model-{quant}.gguf"
+    return cached_folder(f"benchmarks/gguf-{digest(folder, quant)}", "1", make) / name
+
+
+def write_gguf(folder: Path, path: Path) -> None:
+    """For Llama, Qwen3 and Mamba checkpoints with SmolLM2's tokenizer."""
+    import gguf
+    import torch
+    import transformers
+    from safetensors import safe_open
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    writer = gguf.GGUFWriter(path, config.model_type, use_temp_file=True)
+    _describe(writer, config)
+    _add_tokenizer(writer, transformers.AutoTokenizer.from_pretrained(folder))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
+    for shard in sorted(folder.glob("*.safetensors")):
+        with safe_open(shard, "pt") as file:
+            for name in list(file.keys()):
+                tensor = file.get_tensor(name).float().squeeze()
+                if config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+                    # llama.cpp turns neighbouring values, where transformers turns values half a head apart.
+                    tensor = (
+                        tensor.view(-1, 2, config.head_dim // 2, tensor.shape[1]).transpose(1, 2).reshape(tensor.shape)
+                    )
+                tensor = -torch.exp(tensor) if name.endswith("A_log") else tensor
+                wide = tensor.ndim == 2 and tensor.shape[1] >= 32
+                writer.add_tensor(
+                    names.get_name(name, (".weight", ".bias")) or name, (tensor.half() if wide else tensor).numpy()
+                )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _describe(writer: Any, config: Any) -> None:
+    mamba = config.model_type == "mamba"
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_context_length(getattr(config, "max_position_embeddings", 2048))
+    writer.add_feed_forward_length(0 if mamba else config.intermediate_size)
+    writer.add_head_count(0 if mamba else config.num_attention_heads)
+    writer.add_layer_norm_rms_eps(config.layer_norm_epsilon if mamba else config.rms_norm_eps)
+    if mamba:
+        writer.add_ssm_conv_kernel(config.conv_kernel)
+        writer.add_ssm_inner_size(config.intermediate_size)
+        writer.add_ssm_state_size(config.state_size)
+        writer.add_ssm_time_step_rank(config.time_step_rank)
+    else:
+        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_key_length(config.head_dim)
+        writer.add_value_length(config.head_dim)
+        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+
+
+def _add_tokenizer(writer: Any, tokenizer: Any) -> None:
+    import gguf
+
+    tokens, special = tokenizer.convert_ids_to_tokens(range(len(tokenizer))), tokenizer.added_tokens_decoder
+    control = {token for token, entry in special.items() if entry.special}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list([token.replace(" ", "Ġ") for token in tokens])
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if at in control else gguf.TokenType.NORMAL for at in range(len(tokens))]
+    )
+    writer.add_token_merges(
+        [" ".join(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
+    )
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(tokenizer.chat_template)

@@ -1,0 +1,113 @@
+import json
+
+import pytest
+from huggingface_hub import SpaceCard
+
+from chatspace.cli import main
+from chatspace.commands import deploy
+from chatspace.feedback import Feedback
+from engines.errors import LoadError
+from tests.stand_in_hub import Repo
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(deploy, "SECONDS_TO_BEGIN", 0)
+
+
+def run(*flags):
+    main(["deploy", "owner/demo", "--model", "maker/model", *map(str, flags)])
+
+
+def test_a_new_space_gets_its_files_variables_and_secrets(hub, capsys):
+    run("--title", 'My: "demo"', "--auth", "ann:secret-word", "--stop", "END", "--port", "1")
+    space = hub.repos["owner/demo"]
+    assert capsys.readouterr().out.strip() == f"{hub.url}/spaces/owner/demo"
+    assert space.variables == {
+        "CHATSPACE_MODEL": "maker/model",
+        "CHATSPACE_TITLE": 'My: "demo"',
+        "CHATSPACE_STOP": '["END"]',
+    }
+    assert space.secrets == {"CHATSPACE_AUTH": "ann:secret-word"}
+    assert {name.split("/")[0] for name in space.files} == {
+        "app.py",
+        "README.md",
+        "requirements.txt",
+        "LICENSE",
+        "chatspace",
+        "engines",
+        "prompts",
+    }
+    assert not any(b"secret-word" in data for data in space.files.values())
+    assert not any(b"hf_owner" in body for _, _, body in hub.requests)
+    card = SpaceCard(space.files["README.md"].decode()).data
+    assert (card.title, card.sdk, card.python_version) == ('My: "demo"', "gradio", "3.12")
+
+
+def test_an_update_replaces_old_files_and_settings_and_keeps_the_password(hub):
+    run("--title", "Old", "--api-key", "k", "--hardware", "zero-a10g")
+    space = hub.repos["owner/demo"]
+    space.files |= {"engines/gone.py": b"", "notes.md": b"mine"}
+    run("--send-token")
+    assert (
+        "engines/gone.py" not in space.files and "notes.md" in space.files and "CHATSPACE_TITLE" not in space.variables
+    )
+    assert space.secrets == {"CHATSPACE_API_KEY": "k", "HF_TOKEN": "hf_owner"}
+    assert b"torch==2.13.0" in space.files["requirements.txt"]
+
+
+def test_someone_elses_space_needs_force(hub):
+    hub.repos["owner/demo"] = space = Repo({"app.py": b"theirs"})
+    with pytest.raises(SystemExit, match="--force"):
+        run()
+    assert space == Repo({"app.py": b"theirs"})
+    run("--force")
+    assert b"chatspace" in space.files["app.py"]
+
+
+def test_a_build_error_is_printed(hub):
+    hub.stage = "BUILD_ERROR"
+    with pytest.raises(SystemExit, match=r"BUILD_ERROR\):\nJob failed\nERROR: no such package"):
+        run()
+
+
+def test_a_free_account_is_pointed_to_zerogpu(hub):
+    hub.free_account = True
+    with pytest.raises(SystemExit, match="--hardware zero-a10g"):
+        run()
+
+
+def test_a_dry_run_sends_nothing_and_compiles_nothing(hub, tmp_path):
+    (tmp_path / "mine.toml").write_text("examples = ['Hi']")
+    run("--model", "maker/model-GGUF:Q4_K_M", "--presets", tmp_path / "mine.toml", "--dry-run", tmp_path / "space")
+    requirements = (tmp_path / "space/requirements.txt").read_text()
+    assert "--only-binary llama-cpp-python" in requirements and "whl/cpu" in requirements
+    assert (tmp_path / "space/prompts/own-presets.toml").read_text() == "examples = ['Hi']" and not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--model", "."], "upload it to the Hub"),
+        (["--engine", "mlx"], "MLX"),
+        (["--feedback", "f.jsonl"], "wiped"),
+        (["--feedback", "a/b"], "token"),
+        (["--hardware", "zero-a10g", "--engine", "fastcpu"], "ZeroGPU"),
+    ],
+)
+def test_what_cannot_work_on_a_space_is_refused_before_one_is_made(hub, flags, words):
+    with pytest.raises(SystemExit, match=words):
+        run(*flags)
+    assert not hub.repos
+
+
+def test_feedback_goes_to_a_private_dataset_and_never_a_public_one(hub):
+    feedback = Feedback("owner/ratings")
+    feedback.save(rating="up")
+    feedback.close()
+    dataset = hub.repos["owner/ratings"]
+    [saved] = map(json.loads, dataset.files.values())
+    assert dataset.private and (saved["version"], saved["rating"]) == (1, "up")
+    dataset.private = False
+    with pytest.raises(LoadError, match="is public"):
+        Feedback("owner/ratings")

@@ -1,0 +1,69 @@
+import json
+
+import peft
+import pytest
+import torch
+
+import chatspace
+from chatspace import LoadError, Sampling
+from engines import adapters
+from tests.fakes import user
+from tests.tiny_models import byte_tokenizer, logits_of, tiny_model
+
+pytestmark = pytest.mark.slow
+
+
+def fine_tune(tmp_path, base_name, **lora):
+    model = tiny_model(tmp_path / "base")
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "TUNED {{ messages[-1].content }}"
+    if "modules_to_save" in lora:
+        model.resize_token_embeddings(330, mean_resizing=False)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", r=4, **lora)).eval()
+    for name, parameter in tuned.named_parameters():
+        if "lora_B" in name or "modules_to_save" in name:
+            parameter.data.normal_(0, 0.1)
+    tuned.peft_config["default"].base_model_name_or_path = base_name
+    tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    return tuned
+
+
+@pytest.mark.parametrize(
+    "lora", [{}, {"use_dora": True, "use_rslora": True, "modules_to_save": ["embed_tokens", "lm_head"]}]
+)
+def test_an_adapter_fetches_its_base_and_agrees_with_peft(lora, tmp_path, hub):
+    tuned = fine_tune(tmp_path, "maker/base", **lora)
+    hub.add_folder("maker/base", tmp_path / "base")
+    hub.add_folder("tuner/adapter", tmp_path / "adapter")
+    for options, name, tolerance in [({}, "fastcpu", 0.15), ({"precision": "float32"}, "transformers", 1e-3)]:
+        engine = chatspace.load("tuner/adapter", **options)
+        rendered = engine.render([user("hello")])
+        assert (engine.name, rendered.text) == (name, "TUNED hello")
+        top = (
+            engine.generate(
+                [user("hello")], Sampling(max_tokens=1, logprobs=True, top_logprobs=20, logit_bias={0: 100})
+            )
+            .logprobs[0]
+            .top
+        )
+
+        def best(model):
+            return torch.tensor(logits_of(model, rendered.tokens)[-1]).log_softmax(0).topk(20).values.tolist()  # noqa: B023
+
+        assert [token.logprob for token in top] == pytest.approx(best(tuned), abs=tolerance)
+        with tuned.disable_adapter():
+            assert [token.logprob for token in top] != pytest.approx(best(tuned), abs=0.15)
+
+
+def test_a_four_bit_base_is_asked_to_be_replaced(tmp_path, hub, monkeypatch):
+    monkeypatch.setattr(adapters, "has_gpu", lambda: False)
+    fine_tune(tmp_path, "maker/base-bnb-4bit")
+    with pytest.raises(LoadError, match="--base-model"):
+        chatspace.load(tmp_path / "adapter")
+    assert not hub.downloads
+    assert chatspace.load(tmp_path / "adapter", "transformers", base_model=str(tmp_path / "base")).context == 512
+    config = json.loads((tmp_path / "base/config.json").read_text())
+    (tmp_path / "base/config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
+    with pytest.raises(LoadError, match="quantised upload"):
+        chatspace.load(tmp_path / "adapter", base_model=str(tmp_path / "base"))

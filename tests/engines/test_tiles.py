@@ -1,0 +1,71 @@
+"""Each CPU's tile, by overriding the CPU that Numba compiles for."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from llvmlite import binding, ir
+
+from engines.fastcpu.tile import TARGET, emit_tile, tile_for
+
+pytestmark = pytest.mark.slow
+
+AVX2 = "+avx,+avx2,+fma,+sse4.2"
+CPUS = {
+    "AVX-512 VNNI": ("x86_64", "cascadelake", AVX2 + ",+avx512f,+avx512bw,+avx512vl,+avx512vnni", "vpdpbusd"),
+    "AVX-VNNI": ("x86_64", "alderlake", AVX2 + ",+avxvnni", "vpdpbusd"),
+    "AVX2": ("x86_64", "haswell", AVX2, "vpmaddubsw"),
+    "portable": ("x86_64", "x86-64", "+sse2", "pmaddwd"),
+    "Arm dot product": ("aarch64", "neoverse-n1", "+neon,+dotprod", "sdot"),
+}
+RUNS_HERE = [
+    name for name, (_, _, features, _) in CPUS.items() if set(features.split(",")) <= set(TARGET[2].split(","))
+]
+
+
+def check_this_tile(name, model):
+    """Runs in a process of its own."""
+    from numba import njit
+
+    import chatspace
+    from engines.fastcpu import tile
+
+    assert name == tile.TILE.name
+    multiply = njit(lambda a, columns, sums, totals: tile.multiply(a, columns, sums, columns, totals))
+    rng = np.random.default_rng(0)
+    for dtype, peak, zero in [(np.int8, 127, tile.ZERO), (np.int16, 4095, 0)]:
+        for rows, width in [(rows, 64) for rows in range(1, 15)] + [(5, 128)]:
+            a, w = rng.integers(-peak, peak + 1, (rows, width)), rng.integers(-peak, peak + 1, (64, width))
+            a[0], w[0], w[1] = peak, peak, -peak  # where an instruction would saturate
+            columns = w.astype(dtype).view(np.int32).T.copy()
+            sums, totals = np.full((rows + 1, 64), 7, np.int32), w.sum(1).astype(np.int32)
+            multiply((a + zero).astype(dtype), columns.ctypes.data, sums, totals.ctypes.data)
+            assert np.array_equal(sums[:rows], a @ w.T) and (sums[rows] == 7).all()
+    engine = chatspace.load(model, "fastcpu")  # which checks the whole forward pass against float32
+    assert "Paris" in engine.generate("The capital of France is", chatspace.Sampling(temperature=0, max_tokens=3))
+
+
+@pytest.mark.parametrize("name", RUNS_HERE)
+def test_each_tile_gives_the_exact_integers_and_runs_a_model(name, small_model):
+    _, cpu, features, _ = CPUS[name]
+    code = f"from {__name__} import *; check_this_tile({name!r}, {str(small_model)!r})"
+    env = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    assert subprocess.run([sys.executable, "-c", code], env=env).returncode == 0
+
+
+@pytest.mark.parametrize("name", CPUS)
+def test_each_tile_compiles_to_its_dot_product_instruction(name):
+    architecture, cpu, features, instruction = CPUS[name]
+    tile, module = tile_for(features), ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 8), "tile")
+    builder = ir.IRBuilder(function.append_basic_block())
+    for dot in (tile.bytes, tile.words):
+        emit_tile(builder, tile, dot, tile.rows, function.args)
+    builder.ret_void()
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(f"{architecture}-unknown-linux-gnu").create_target_machine(cpu, features)
+    assert tile.name == name
+    assert machine.emit_assembly(binding.parse_assembly(str(module))).count(instruction) >= tile.registers

@@ -1,0 +1,148 @@
+import asyncio
+import contextlib
+import io
+import json
+from pathlib import Path
+
+import pypdf
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib.figure import Figure
+
+from chatspace.records import ChatRecord, Node, export, read_chats
+from chatspace.service import Service
+from chatspace.settings import Settings
+from chatspace.ui.actions import Action, apply
+from chatspace.ui.attachments import read_attachment
+from chatspace.ui.handlers import Asked, Handlers
+from engines.contract import Visitor
+from engines.errors import InvalidRequest
+from tests.fakes import assistant, puppet, system, user
+
+DOS = ["send", "retry", "edit", "continue", "pick", "undo", "branch", "keep"]
+
+
+@given(st.lists(st.tuples(st.sampled_from(DOS), st.integers(0, 99), st.sampled_from(["Chat", "Compare"])), max_size=25))
+def test_whatever_a_visitor_does_the_chat_stays_a_tree_and_loses_nothing(steps):
+    chat = ChatRecord()
+    for number, (do, pick, mode) in enumerate(steps):
+        before = {node.id: node.text for node in chat.nodes}
+        node = chat.nodes[pick % len(chat.nodes)].id if chat.nodes else None
+        with contextlib.suppress(InvalidRequest):
+            for reply in apply(Action(do=do, node=node, text=f"t{number}"), chat, lambda _, mode=mode: {"mode": mode}):
+                reply.text, reply.tokens = reply.text + "r", [(reply.text + "r", -1, [])]
+        assert all(chat.node(node_id).text.startswith(text) for node_id, text in before.items())
+        roles = [node.role for node in chat.path(chat.head)]
+        assert roles == ["user", "assistant"] * (len(roles) // 2)
+    assert read_chats(json.loads(json.dumps(export([chat])))) == [chat]
+
+
+def views(chat, engine=None, stop_first=False, settings=None, **action):
+    handlers = Handlers(Service(Settings(**settings or {}), engine or puppet()))
+    if stop_first:
+        handlers.stop("a")
+
+    async def collect():
+        return [view async for view in handlers.act(Asked(id="a", visitor="v", chat=chat, action=action), Visitor())]
+
+    return asyncio.run(collect())
+
+
+def test_an_update_carries_nothing_of_the_history():
+    chat = ChatRecord.from_messages([user("an old question"), assistant("an old answer")] * 100)
+    chat.title, chat.settings = "A title", {"max_tokens": 150}
+    first, *updates, last = views(chat, do="send", text="count")
+    assert len(first.history) == 201 and len(last.history) == 202 and len(updates) > 2
+    assert not any("old" in repr(view) for view in updates)
+
+
+def test_a_stop_that_overtakes_its_message_still_stops_it():
+    reply = views(ChatRecord(), stop_first=True, do="send", text="count")[-1].news["nodes"][-1]
+    assert reply["ended"] == "stopped" and len(reply["text"]) < 500
+
+
+def test_a_locked_demo_ignores_the_browsers_settings():
+    engine, chosen = puppet(system_prompt="The owner's."), {"system": "Mine.", "mode": "Completion", "max_tokens": 1}
+    chat = ChatRecord(settings=chosen)
+    reply = chat.add(
+        Node(parent=chat.add(Node(role="user", text="hi")).id, role="assistant", text="You", settings=chosen)
+    )
+    for action in ({"do": "continue", "node": reply.id}, {"do": "send", "text": "hi"}):
+        assert views(chat, engine, settings={"lock": True}, **action)[-1].news["nodes"][-1]["text"] == "You said: hi"
+        assert engine.backend.seen.startswith("<|im_start|>system\nThe owner's.")
+
+
+@pytest.mark.parametrize(
+    ("chosen", "words"), [({"seed": "abc"}, "seed"), ({"schema": "{"}, "schema"), ({"top_p": [1]}, "top_p")]
+)
+def test_a_bad_setting_refuses_the_message(chosen, words):
+    [view] = views(ChatRecord(settings=chosen), do="send", text="hi")
+    assert view.news["refused"] and words in view.news["error"]
+
+
+def test_a_chat_stored_in_format_1_opens_whole():
+    stored = json.loads(Path(__file__).with_name("chats-version-1.json").read_text(encoding="utf-8"))
+    assert export(read_chats(stored)) == stored
+
+
+def test_a_list_of_messages_is_imported():
+    [chat] = read_chats([system("S"), {"Role": "User", "Content": [{"type": "text", "text": "Q"}]}, assistant("A")])
+    assert chat.messages(chat.head, chat.settings["system"]) == [system("S"), user("Q"), assistant("A")]
+
+
+def test_a_file_from_a_newer_release_says_so():
+    with pytest.raises(InvalidRequest, match="newer chatspace"):
+        read_chats({"format": "chatspace-chats", "version": 2, "chats": []})
+
+
+WORDS = st.sampled_from(
+    ["role", "content", "user", "messages", "chats", "nodes", "id", "parent", "head", "version", "text", "type"]
+)
+JSON = st.recursive(
+    st.none() | st.integers(0, 2) | WORDS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=4),
+)
+
+
+@given(JSON, st.booleans())
+def test_any_json_is_imported_whole_or_refused_in_words(data, as_export):
+    with contextlib.suppress(InvalidRequest):
+        chats = read_chats({"format": "chatspace-chats", "chats": [data]} if as_export else data)
+        assert read_chats(export(chats)) == chats
+
+
+def pdf(text, password=None):
+    figure, plain, out = Figure(), io.BytesIO(), io.BytesIO()
+    figure.text(0.1, 0.5, text)
+    figure.savefig(plain, format="pdf")
+    writer = pypdf.PdfWriter(clone_from=plain)
+    if password:
+        writer.encrypt(password, algorithm="AES-256")
+    writer.write(out)
+    return out.getvalue()
+
+
+def test_attachments_are_read_with_their_cost():
+    assert read_attachment("a.pdf", pdf("Hello there"), puppet()).model_dump() == {
+        "name": "a.pdf",
+        "text": "Hello there",
+        "tokens": 11,
+    }
+    assert read_attachment("a.csv", "naïve;b\r\n".encode("utf-16"), puppet()).text == "naïve;b\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("a.txt", lambda: b"x" * 9000, "9,000 tokens"),
+        ("a.txt", lambda: b"x" * 900_000, "too long"),
+        ("a.png", lambda: b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "not a text file"),
+        ("a.pdf", lambda: pdf(""), "scan"),
+        ("a.pdf", lambda: pdf("Hello", "pw"), "encrypted"),
+        ("a.pdf", lambda: pdf("Hello")[:300], "damaged"),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_refused_with_the_cause(name, data, words):
+    with pytest.raises(InvalidRequest, match=words):
+        read_attachment(name, data(), puppet())

@@ -1,0 +1,153 @@
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from benchmarks.servers import free_port, running
+from chatspace.records import ChatRecord, export
+from tests.fakes import assistant, system, until, user
+
+pytestmark = pytest.mark.slow
+
+LOST = "Failed to load resource|Failed to fetch|Connection errored|network error|AbortError"
+
+
+def titles(tab):
+    tab.panel("chats")
+    return tab["#chat-list [data-do=open]"]
+
+
+def test_the_list_searches_renames_and_deletes(tab):
+    for text in ("apples", "pears"):
+        tab.press("New chat")
+        tab.send(text)
+    tab.send("and quinces")
+    expect(titles(tab)).to_have_text(["pears", "apples"])
+    tab["#search"].fill("QUINCE")
+    expect(titles(tab)).to_have_text(["pears"])
+    titles(tab).hover()
+    tab.press("Rename")
+    tab.answer_dialog("<b>Fruit</b>")
+    tab.send("more")
+    tab.reload()
+    expect(titles(tab)).to_have_text(["<b>Fruit</b>", "apples"])
+    titles(tab).first.hover()
+    tab.press("Delete", 0)
+    tab["#dialog .primary"].click()
+    expect(titles(tab)).to_have_text(["apples"])
+    expect(tab["#welcome"]).to_be_visible()
+
+
+def test_browsers_see_nothing_of_each_other_and_tabs_overwrite_nothing(tab, visit):
+    tab.send("shared")
+    stranger, second = visit(), visit(beside=tab)
+    stranger.panel("chats")
+    expect(stranger["#chat-list"]).to_have_text("No chats yet.")
+    titles(second).click()
+    expect(second.questions).to_have_text(["shared"])
+    tab.send("from the first tab")
+    second.send("from the second tab")
+    second.reload()
+    expect(second.questions).to_have_text(["shared", "from the second tab"])
+    second.press("Previous version")
+    expect(second.questions).to_have_text(["shared", "from the first tab"])
+
+
+def test_a_reload_keeps_the_part_received_and_the_draft(tab):
+    tab.expected_errors = LOST
+    tab.start("count")
+    expect(tab["#live"]).to_contain_text("30 31")
+    tab.box.fill("half a thought")
+    tab.reload()
+    expect(tab.replies).to_contain_text("30 31")
+    expect(tab.box).to_have_value("half a thought")
+    expect(tab[".ending"]).to_contain_text("Cut off")
+
+
+def test_a_killed_server_loses_neither_the_reply_nor_the_typed_message(visit):
+    port = free_port()
+    command = [sys.executable, "app.py", "--engine", "tests.fakes:PuppetEngine", "--max-tokens", 600]
+    with running([*command, "--port", port], port=port) as server:
+        tab = visit(server.url)
+        tab.expected_errors = LOST
+        tab.start("count")
+        expect(tab["#live"]).to_contain_text("10 11")
+        server.process.kill()
+        expect(tab["#notice"]).to_contain_text("connection was lost")
+    with running([*command, "--port", port], port=port):
+        tab.press("Continue")
+        expect(tab.replies).to_have_text(re.compile("^1 2 3 .* 10 11 12 .* 180 181 "))
+    tab.box.fill("are you there?")
+    tab["#send"].click()
+    expect(tab["#notice"]).to_contain_text("can't be reached")
+    expect(tab.box).to_have_value("are you there?")
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("IDBObjectStore.prototype.put = () => { throw new DOMException('', 'QuotaExceededError') }", "is full"),
+        ("indexedDB.open = () => { throw new DOMException('', 'SecurityError') }", "is blocked"),
+    ],
+)
+def test_a_full_or_blocked_store_is_reported_and_chatting_goes_on(visit, script, words):
+    tab = visit(script=script)
+    tab.send("one")
+    expect(tab["#notice"]).to_contain_text(words)
+    tab.send("two")
+    expect(tab.replies).to_have_text(["You said: one", "You said: two"])
+    assert len(json.loads(tab.download("Export all"))["chats"][0]["nodes"]) == 4
+
+
+def test_chats_move_whole_to_another_browser(tab, visit):
+    stored = json.loads(Path(__file__).with_name("chats-version-1.json").read_text(encoding="utf-8"))
+    tab.give_file("#import-file", "chats.json", stored)
+    expect(tab.replies).to_have_text("Ferries.")
+    assert json.loads(tab.download("Export as JSON")) == stored
+    assert tab.download("Export as Markdown").decode().endswith("Sum it up.\n\n## Assistant\n\nFerries.\n")
+    tab.give_file("#import-file", "messages.json", [system("S"), user("Question"), assistant("Answer")])
+    expect(tab.replies).to_have_text("Answer")
+    everything, other = tab.download("Export all"), visit()
+    for _ in range(2):
+        other.give_file("#import-file", "chats.json", everything)
+        expect(other["#notice"]).to_contain_text("Imported 2 chats")
+        other.press("Dismiss")
+    assert json.loads(other.download("Export all")) == json.loads(everything)
+
+
+def test_a_bad_file_changes_nothing(tab):
+    tab.expected_errors = "status of 400"
+    damaged = export([ChatRecord.from_messages([user("fine")]) for _ in range(2)])
+    damaged["chats"][1]["head"] = "nowhere"
+    for data, words in [
+        (b"{oops", "not valid JSON"),
+        (damaged, "damaged"),
+        ({"a": 1}, "neither"),
+        ("[]".encode("utf-16"), "UTF-8"),
+    ]:
+        tab.give_file("#import-file", "bad.json", data)
+        expect(tab["#notice"]).to_contain_text(words)
+    tab.panel("chats")
+    expect(tab["#chat-list"]).to_have_text("No chats yet.")
+
+
+def test_a_reply_streams_into_a_long_chat_without_touching_its_history(tab):
+    tab.give_file("#import-file", "long.json", [user("Question"), assistant("An **answer**.")] * 100)
+    expect(tab.replies).to_have_count(100)
+    tab.start("count")
+    expect(tab["#live"]).to_contain_text("20 21")
+    tab.page.evaluate("""() => {
+        window.changes = 0;
+        new MutationObserver(() => window.changes++).observe(document.querySelector("#history .message-wrap"), { subtree: true, childList: true });
+    }""")
+    expect(tab["#live .facts"]).to_be_in_viewport()
+    tab["#chatbot"].hover()
+    tab.page.mouse.wheel(0, -600)
+    expect(tab["#live"]).not_to_be_in_viewport()
+    seen = len(tab["#live"].inner_text())
+    until(lambda: len(tab["#live"].inner_text()) > seen + 100)
+    assert tab.page.evaluate("window.changes") == 0
+    expect(tab["#live"]).not_to_be_in_viewport()

@@ -1,0 +1,119 @@
+import html
+import re
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chatspace.records import Attachment, ChatRecord, Node
+from chatspace.ui.markdown import DISPLAY, INLINE, Growing, render
+from chatspace.ui.tokens import tokens_of
+from chatspace.ui.transcript import Transcript
+from engines.reply import TokenLogprob
+
+HOSTILE = [
+    "<script>",
+    "<style>",
+    "<form>",
+    "<img src=x onerror=a>",
+    '"',
+    "'",
+    "![a](http://b/c)",
+    "[a](javascript:b)",
+    "&lt;",
+    "${a}",
+    INLINE,
+]
+SYNTAX = [
+    "\n",
+    "\n\n",
+    "```",
+    "```html\n",
+    "~~~",
+    "`",
+    "    ",
+    "- ",
+    "1",
+    ". ",
+    "> ",
+    "# ",
+    "*",
+    "|a|\n|-|\n",
+    "$",
+    "$$",
+    "\\(",
+    "\\)",
+    "x",
+    "=",
+    "<think>",
+    "</think>",
+]
+texts = st.lists(st.sampled_from(HOSTILE + SYNTAX), max_size=14).map("".join)
+
+
+def visible(markup):
+    return html.unescape(re.sub("<[^>]*>", "", re.sub('<div class="code-bar">.*?</div>', "", markup)))
+
+
+class Checker(HTMLParser):
+    def handle_starttag(self, tag, attributes):
+        assert tag not in ("script", "style", "form", "img", "think")
+        for name, value in attributes:
+            assert not name.startswith("on") and name != "src"
+            assert name != "href" or value.startswith("http")
+
+
+@given(texts, st.booleans())
+def test_no_text_becomes_markup_anywhere_in_a_chat(text, token_view):
+    chat = ChatRecord()
+    question = chat.add(Node(role="user", text=text, files=[Attachment(name=text, text="x")]))
+    reply = chat.add(Node(role="assistant", parent=question.id, text=text, tokens=[(text, -1, [])]))
+    transcript = Transcript(chat, "visitor", {"render", "rate"}, token_view)
+    for message in [*transcript.history(chat.head), *transcript.live(reply, text, text), *transcript.side(reply, "A")]:
+        for part in message["content"]:
+            Checker().feed(part["text"])
+
+
+@given(texts)
+def test_rendering_bit_by_bit_gives_the_same_as_all_at_once(text):
+    growing = Growing()
+    for end in range(len(text) + 1):
+        assert visible("".join(growing.render(text[:end]))).split() == visible(render(text[:end])).split()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "List<int> x",
+        "<question>x</question>",
+        "a &amp; b",
+        "It costs $5 or $10",
+        "$5-$10, or $HOME/$USER",
+        "  if a:\n      b()",
+        "def f(n):\n    # a note\n    return n",
+        "[1]: https://example.com",
+    ],
+)
+def test_text_is_shown_as_written(text):
+    assert visible(render(text)).rstrip("\n") == text
+
+
+@pytest.mark.parametrize(
+    ("text", "mark"),
+    [
+        (r"\(a_1 * b_2 < c\)", INLINE),
+        ("$a_1 * b_2 < c$", INLINE),
+        ("$$a_1 * b_2 < c$$", DISPLAY),
+        (r"\[a_1 * b_2 < c\]", DISPLAY),
+    ],
+)
+def test_a_formula_is_marked_for_typesetting_but_not_in_code(text, mark):
+    assert visible(render(f"So {text}.")) == f"So {mark}a_1 * b_2 < c{mark}.\n"
+    assert mark not in render(f"`{text}`\n\n~~~\n{text}\n~~~")
+
+
+def test_tokens_line_up_with_the_text():
+    pieces = [b" a", "🦙".encode()[:2], "🦙".encode()[2:], b" bEN", b"D"]
+    logprobs = [TokenLogprob(piece, -1, (TokenLogprob(b"z", -2), TokenLogprob(b"\xf0", -3))) for piece in pieces]
+    assert tokens_of("a🦙 b", logprobs) == [("a", -1, [("z", -2)]), ("🦙", -2, []), (" b", -1, [("z", -2)])]

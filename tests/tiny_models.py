@@ -1,0 +1,83 @@
+"""Tiny random models. Their weights, biases and gains are large, so that leaving out any part shows."""
+
+import shutil
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tests.fakes import CHATML
+
+SIZES = {
+    "vocab_size": 320,
+    "hidden_size": 128,
+    "intermediate_size": 200,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 256,
+    "eos_token_id": 258,
+    "pad_token_id": None,
+}
+
+
+def byte_tokenizer():
+    tokenizer = Tokenizer(
+        models.BPE({char: at for at, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "<|im_start|>", "<|im_end|>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="<|im_end|>", chat_template=CHATML
+    )
+
+
+def randomise(model):
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):
+                parameter.normal_(0, 0.5)
+            elif "norm" in name:
+                parameter.uniform_(0.5, 1.5)
+            elif parameter.ndim == 2 and not name.endswith("A_log"):
+                parameter.normal_(0, 1.2 * parameter.shape[1] ** -0.5)
+    return model.eval()
+
+
+def tiny_model(folder, kind="llama", *, shard=None, tokenizer_from=None, **fields):
+    config = transformers.AutoConfig.for_model(kind, **SIZES | fields)
+    return save(
+        randomise(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)),
+        folder,
+        shard,
+        tokenizer_from,
+    )
+
+
+def save(model, folder, shard=None, tokenizer_from=None):
+    model.save_pretrained(folder, max_shard_size=shard or "1GB")
+    if tokenizer_from:
+        for file in tokenizer_from.glob("tokenizer*"):
+            shutil.copyfile(file, folder / file.name)
+    else:
+        byte_tokenizer().save_pretrained(folder)
+    return model
+
+
+@torch.no_grad()
+def logits_of(model, tokens):
+    return model(torch.tensor([list(tokens)])).logits[0].float().numpy()
+
+
+def greedy_text(model, engine, messages, count):
+    """What `model.generate` writes for the prompt that `engine` makes."""
+    tokens = torch.tensor([engine.render(messages).tokens])
+    new = model.generate(tokens, do_sample=False, max_new_tokens=count, suppress_tokens=NOT_ASCII)[0, tokens.shape[1] :]
+    return b"".join(map(engine.vocabulary.piece, new.tolist())).decode()
+
+
+NOT_ASCII = list(range(94, 320))
+"""The byte tokenizer's other tokens. Without them, a random model's reply is readable and never ends."""
+ONLY_ASCII = dict.fromkeys(NOT_ASCII, -100)
