@@ -6,6 +6,7 @@ import spaces  # before torch, which it patches
 
 import html
 import math
+import os
 import re
 import threading
 import time
@@ -95,4 +96,5 @@ class ZeroGpuEngine(Engine):
 def open_on_zero_gpu(options: EngineOptions, defaults: Sampling, report: Report) -> Engine:
     if options.engine not in ("auto", "transformers") or options.base_url:
         raise LoadError("ZeroGPU only runs the transformers engine: leave out --engine, or pick CPU hardware.")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would not survive the fork
     return ZeroGpuEngine(open_engine(options.model_copy(update={"engine": "transformers"}), defaults, report))
