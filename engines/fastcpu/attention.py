@@ -11,8 +11,9 @@ import math
 from typing import Any
 
 import numpy as np
+from numba.extending import register_jitable
 
-from engines.fastcpu.tile import COLUMNS, multiply
+from engines.fastcpu.tile import COLUMNS, LINE, fetch, multiply
 from engines.fastcpu.vectors import (
     LANES,
     exp2,
@@ -35,9 +36,10 @@ PAGE = COLUMNS
 # With these, no sum can overflow 32 bits: 32,767 squared for a score, and 64 x 8,191 x 4,095 for a page's values.
 KEY_LENGTH, WEIGHT_PEAK, VALUE_PEAK = 32767, 8191, 4095
 WEIGHT_BITS = math.log2(WEIGHT_PEAK - 1)
-UNSEEN = -(2**30)
+UNSEEN = -(2.0**30)
 
 
+@register_jitable
 def page_bytes(head: int) -> int:
     """For one layer and one key head."""
     return PAGE * (4 * head + 12)
@@ -93,71 +95,77 @@ def remember(page: int, position: int, key: Any, key_scale: float, value: Any) -
 
 
 @inline
-def _scores(sums: Any, row: int, at: int, scales: Any, scale: float, low: int, high: int) -> Any:
-    """Base-2 scores, with the values' scales folded in so that the weights can be rounded against one peak."""
-    scores = multiply_add(load(sums, row * PAGE + at), load(scales, at) * scale, load(scales, PAGE + at))
-    return scores if low <= 0 and high >= PAGE else keep_between(scores, low - at, high - at)
+def _score(sums: Any, row: int, scales: Any, scale: float, low: int, high: int, scores: Any) -> float:
+    """One query's base-2 scores for a page, of which it sees `low` up to `high`. Returns their ceiling.
+
+    The values' scales are folded in, so that the weights can all be rounded against one peak.
+    """
+    peak = splat(UNSEEN)
+    for at in range(0, PAGE, LANES):
+        score = multiply_add(load(sums, row * PAGE + at), load(scales, at) * scale, load(scales, PAGE + at))
+        if low > 0 or high < PAGE:
+            score = keep_between(score, low - at, high - at)
+        store(scores, row * PAGE + at, score)
+        peak = larger(score, peak)
+    return np.ceil(highest(peak))
 
 
 @inline
-def _weigh(scores: Any, shift: float, weights: Any, row: int, at: int, scales: Any, mass: Any) -> Any:
-    weight = exp2(scores - shift)
-    store(weights, row * PAGE + at, weight)
-    return multiply_add(weight, load(scales, 2 * PAGE + at), mass)
+def _weigh(scores: Any, row: int, ceiling: float, scales: Any, weights: Any) -> Any:
+    """Round one query's weights, and return their sum (lane by lane) without the values' scales."""
+    mass, shift = splat(0), ceiling - np.float32(WEIGHT_BITS)
+    for at in range(0, PAGE, LANES):
+        weight = exp2(load(scores, row * PAGE + at) - shift)
+        store(weights, row * PAGE + at, weight)
+        mass = multiply_add(weight, load(scales, 2 * PAGE + at), mass)
+    return mass
 
 
 @kernel
 def attend(
-    queries: Any, query_scales: Any, group: int, position: int, window: int, pages: Any, offset: int, spare: Any
+    queries: Any, query_scales: Any, group: int, position: int, window: int, pages: Any, offset: int, then: int, spare: Any
 ) -> None:
-    """Softmax attention of queries [tokens * group, head] that share a key head, into `spare.mixed`.
+    """Softmax attention of queries [tokens * group, head] that share a key head.
 
     The first token stands at `position`. `pages` lists the slot's page addresses, to which `offset` is added.
-    Each query keeps a running sum, relative to the highest power of two that it has met.
+    `then` is the page that this thread will most likely read next.
+    Each query keeps running sums in `mixed` and `masses`, relative to the highest power of two that it has met.
     """
     rows, head = queries.shape
-    sums, weights, mixed, masses, peaks, shares = spare
+    sums, scores, weights, mixed, masses, peaks = spare
     for row in range(rows):
-        peaks[row] = UNSEEN
+        peaks[row, 0] = UNSEEN
         store(masses, row * LANES, splat(0))
         for at in range(0, head, LANES):
             store(mixed, row * head + at, splat(0))
-    last = (position + rows // group - 1) // PAGE
-    for number in range(max(0, position - window + 1) // PAGE, last + 1):
-        page, ahead = pages[number] + offset, pages[min(number + 1, last)] + offset
+    first, last = max(0, position - window + 1) // PAGE, (position + rows // group - 1) // PAGE
+    for number in range(first, last + 1):
+        page = pages[number] + offset
+        ahead = pages[number + 1] + offset if number < last else then
         scales = view(page + 4 * PAGE * head, (3 * PAGE,), np.float32)
+        for at in range(4 * PAGE * head, page_bytes(head), LINE):
+            fetch(ahead + at)
         multiply(queries, page, sums, ahead, 0)
-        row = 0
-        for high in range(position + 1 - number * PAGE, position + 1 - number * PAGE + rows // group):
-            low = high - window
-            for _ in range(group):
-                shares[row, 0], shares[row, 1] = 1, 0
-                if high > 0 and low < PAGE:
-                    scale = query_scales[row]
-                    a = _scores(sums, row, 0, scales, scale, low, high)
-                    b = _scores(sums, row, 16, scales, scale, low, high)
-                    c = _scores(sums, row, 32, scales, scale, low, high)
-                    d = _scores(sums, row, 48, scales, scale, low, high)
-                    ceiling = np.ceil(highest(larger(larger(a, b), larger(c, d))))
-                    shift = ceiling - np.float32(WEIGHT_BITS)
-                    mass = _weigh(
-                        b, shift, weights, row, 16, scales, _weigh(a, shift, weights, row, 0, scales, splat(0))
-                    )
-                    mass = _weigh(d, shift, weights, row, 48, scales, _weigh(c, shift, weights, row, 32, scales, mass))
-                    peak = max(peaks[row], np.int64(ceiling))
-                    old = power_of_two(max(peaks[row] - peak, -60))
-                    new = power_of_two(max(np.int64(ceiling) - peak, -60))
-                    store(masses, row * LANES, multiply_add(load(masses, row * LANES), old, mass * new))
-                    peaks[row], shares[row, 0], shares[row, 1] = peak, old, new
-                row += 1
+        for token in range(rows // group):
+            high = position + token + 1 - number * PAGE
+            for row in range(token * group, (token + 1) * group):
+                peaks[row, 1] = _score(sums, row, scales, query_scales[row], high - window, high, scores)
+        for row in range(rows):
+            before, ceiling = peaks[row, 0], peaks[row, 1]
+            peaks[row, 0] = peak = max(before, ceiling)
+            # A page that the query can't see changes nothing, to the bit: the old share is 1, and the new is 0.
+            old, new = power_of_two(before - peak), power_of_two(ceiling - peak) * np.float32(ceiling > UNSEEN)
+            mass = _weigh(scores, row, ceiling, scales, weights)
+            store(masses, row * LANES, multiply_add(load(masses, row * LANES), old, mass * new))
+            peaks[row, 2], peaks[row, 3] = old, new
         for part in range(head // COLUMNS):
             values = 2 * PAGE * (head + part * COLUMNS)
             multiply(weights[:rows], page + values, sums, ahead + values, 0)
             for row in range(rows):
+                old, new = peaks[row, 2], peaks[row, 3]
                 for at in range(0, COLUMNS, LANES):
                     place = row * head + part * COLUMNS + at
-                    added = load(sums, row * COLUMNS + at) * shares[row, 1]
-                    store(mixed, place, multiply_add(load(mixed, place), shares[row, 0], added))
+                    store(mixed, place, multiply_add(load(mixed, place), old, load(sums, row * COLUMNS + at) * new))
     for row in range(rows):
         inverse = np.float32(1) / total(load(masses, row * LANES))
         for at in range(0, head, LANES):

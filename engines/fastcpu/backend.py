@@ -57,7 +57,8 @@ def packed_folder(source: Source, report: Report) -> Path:
 
 class FastCpuBackend(Backend):
     max_running = 64
-    draft_cost = 0.06 if TILE.zero else 0.2
+    chunk_tokens = 192
+    draft_cost = 0.03 if TILE.lanes == 16 else 0.15
 
     def __init__(self, source: Source, options: EngineOptions, report: Report) -> None:
         folder = packed_folder(source, report)

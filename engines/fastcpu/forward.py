@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engines.fastcpu.attention import PAGE, attend, place_head, remember
+from engines.fastcpu.attention import PAGE, attend, page_bytes, place_head, remember
 from engines.fastcpu.linear import ADD, GATE, LOG2_E, SET, project, quantize
 from engines.fastcpu.shape import DOWN, GATE_UP, OUT, QKV
 from engines.fastcpu.team import claim, finish, first_task
@@ -46,11 +46,11 @@ class Spare(NamedTuple):
     sums: Any  # [rows at once, 64], int32
     queries: Any  # [queries, head], int16
     query_scales: Any  # [queries]
+    scores: Any  # [queries, 64]
     weights: Any  # [queries, 64], int16
     mixed: Any  # [queries, head]
     masses: Any  # [queries, 16]
-    peaks: Any  # [queries], int64
-    shares: Any  # [queries, 2]
+    peaks: Any  # [queries, 4]: the highest ceiling so far, this page's, and the shares of old and new
 
 
 def phases_for(layers: int, logits: bool) -> Any:
@@ -103,11 +103,16 @@ def _head(shape: Any, model: Any, step: Any, layer: int, row: int, position: int
 
 
 @inline
+def _offset(shape: Any, layer: int, key_head: int) -> int:
+    return (layer * shape.key_heads + key_head) * page_bytes(shape.head)
+
+
+@inline
 def _attention(shape: Any, model: Any, step: Any, kind: int, layer: int, task: int, spare: Any, thread: int) -> None:
-    """For one block and one key head: store the keys and values, or, in the phase after, attend to them."""
-    key_head, head, group = task // len(step.blocks), shape.head, shape.heads // shape.key_heads
-    first, tokens, position, slot = step.blocks[task % len(step.blocks)]
-    pages, offset = step.pages[slot], (layer * shape.key_heads + key_head) * PAGE * (4 * head + 12)
+    """For one key head and one block: store the keys and values, or, in the phase after, attend to them."""
+    blocks, head, group = len(step.blocks), shape.head, shape.heads // shape.key_heads
+    key_head, (first, tokens, position, slot) = task // blocks, step.blocks[task % blocks]
+    pages, offset = step.pages[slot], _offset(shape, layer, key_head)
     queries, scales, mixed = spare.queries[thread], spare.query_scales[thread], spare.mixed[thread]
     if kind == REMEMBER:
         for token in range(tokens):
@@ -119,9 +124,10 @@ def _attention(shape: Any, model: Any, step: Any, kind: int, layer: int, task: i
         token, number = row // group, key_head * group + row % group
         scale = _head(shape, model, step, layer, first + token, position + token, number, queries[row])
         scales[row] = scale * (LOG2_E / math.sqrt(shape.true_head))
-    space = spare.sums[thread], spare.weights[thread], mixed, spare.masses[thread], spare.peaks[thread]
+    space = spare.sums[thread], spare.scores[thread], spare.weights[thread], mixed, spare.masses[thread], spare.peaks[thread]
     window = model.layers[layer, 1]
-    attend(queries[: tokens * group], scales, group, position, window, pages, offset, (*space, spare.shares[thread]))
+    then = step.pages[step.blocks[(task + 1) % blocks, 3], 0] + _offset(shape, layer, (task + 1) // blocks)
+    attend(queries[: tokens * group], scales, group, position, window, pages, offset, then, space)
     for token in range(tokens):
         for at in range(0, group * head, LANES):
             store(step.mixed[first + token], key_head * group * head + at, load(mixed, token * group * head + at))

@@ -46,11 +46,11 @@ class Runner:
             sums=aligned((threads, max(ROWS_AT_ONCE, queries), 64), np.int32),
             queries=aligned((threads, queries, shape.head), np.int16),
             query_scales=aligned((threads, queries), np.float32),
+            scores=aligned((threads, queries, PAGE), np.float32),
             weights=aligned((threads, queries, PAGE), np.int16),
             mixed=aligned((threads, queries, shape.head), np.float32),
             masses=aligned((threads, queries, 16), np.float32),
-            peaks=aligned((threads, queries), np.int64),
-            shares=aligned((threads, queries, 2), np.float32),
+            peaks=aligned((threads, queries, 4), np.float32),
         )
         self._make_room(1)
         self._logits = aligned((1, padded(shape.vocab)), np.float32)

@@ -17,7 +17,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from engines.fastcpu.tile import LINE, TARGET, prefetch_line
+from engines.fastcpu.tile import LINE, TARGET, fetch
 from engines.fastcpu.vectors import I32, I64, address_of, call, inline, kernel
 
 SPINS = 4000
@@ -43,11 +43,6 @@ def _read(_: Any, address: Any) -> Any:
         return builder.load_atomic(builder.inttoptr(args[0], I64.as_pointer()), "acquire", 8, typ=I64)
 
     return types.int64(types.intp), generate
-
-
-@intrinsic
-def _fetch(_: Any, address: Any) -> Any:
-    return types.void(types.intp), lambda _, builder, __, args: prefetch_line(builder, args[0])
 
 
 @intrinsic
@@ -98,7 +93,7 @@ def finish(counters: Any, phase: int, done: int, tasks: int, ahead: int, fetched
         spins += 1
         if fetched < FETCH_WHILE_WAITING:
             for _ in range(8):
-                _fetch(ahead + fetched)
+                fetch(ahead + fetched)
                 fetched += LINE
         elif spins < SPINS:
             _pause()

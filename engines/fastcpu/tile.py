@@ -96,9 +96,15 @@ TILE = tile_for(TARGET[2])
 ROWS, ZERO = TILE.rows, TILE.zero
 
 
-def prefetch_line(builder: Any, address: Any) -> None:
+def _prefetch(builder: Any, address: Any) -> None:
     pointer = builder.inttoptr(address, cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))  # to read, into L2
+
+
+@intrinsic
+def fetch(_: Any, address: Any) -> Any:
+    """Start loading a cache line. Any address is safe."""
+    return types.void(types.intp), lambda _, builder, __, args: _prefetch(builder, args[0])
 
 
 def emit_tile(builder: Any, tile: Tile, dot: Dot, rows: int, args: Any) -> None:
@@ -129,7 +135,7 @@ def emit_tile(builder: Any, tile: Tile, dot: Dot, rows: int, args: Any) -> None:
             turn = builder.add(builder.mul(sweep.index, steps), step.index)
             for line in range(lines):
                 offset = builder.mul(plus(turn, lines, line), ahead_step)
-                prefetch_line(builder, builder.add(ahead, offset))
+                _prefetch(builder, builder.add(ahead, offset))
             loaded = [builder.load(at(columns, plus(here, 1, v * width), vector), align=1) for v in range(vectors)]
             for row in range(rows):
                 four = builder.load(at(a, plus(row_bytes, row, plus(step.index, 4, 0)), I32), align=1)

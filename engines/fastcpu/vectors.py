@@ -176,12 +176,13 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
 
 @intrinsic
 def power_of_two(_: Any, exponent: Any) -> Any:
-    """Exactly 2 to a whole power from -126 to 127."""
+    """Exactly 2 to a whole power of at most 0, but no less than 2**-60."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.bitcast(builder.shl(builder.add(args[0], I32(127)), I32(23)), ir.FloatType())
+        whole = builder.fptosi(_larger(builder, args[0], ir.FloatType()(-60)), I32)
+        return builder.bitcast(builder.shl(builder.add(whole, I32(127)), I32(23)), ir.FloatType())
 
-    return types.float32(types.int32), generate
+    return types.float32(types.float32), generate
 
 
 @intrinsic
