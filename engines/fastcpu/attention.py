@@ -1,9 +1,10 @@
-"""Attention over a cache of 16-bit integers, on the same tile as the matrix products.
+"""Attention over a cache of integers, on the same tile as the matrix products.
 
 The cache comes in pages of 64 positions. For one layer and one key head, a page holds
     keys    int16 [head / 2][64 positions][2]
-    values  int16 [head / 64][32 pairs of positions][64][2]
+    values  int8 [head / 64][16 fours of positions][64][4]
     scales  float32 [3][64 positions]: the key's scale, log2 of the value's, and 1 over the value's
+Keys get 16 bits, since in some models a few of their numbers dwarf the rest.
 A query always walks the pages in the same order, so its result doesn't depend on what shares the step.
 """
 
@@ -33,16 +34,17 @@ from engines.fastcpu.vectors import (
 )
 
 PAGE = COLUMNS
-# With these, no sum can overflow 32 bits: 32,767 squared for a score, and 64 x 8,191 x 4,095 for a page's values.
-KEY_LENGTH, WEIGHT_PEAK, VALUE_PEAK = 32767, 8191, 4095
-WEIGHT_BITS = math.log2(WEIGHT_PEAK - 1)
+KEY_LENGTH = 32767
+"""Queries and keys are scaled to this length, so that no score can overflow 32 bits."""
+VALUE_PEAK = 127
+WEIGHT_BITS = math.log2(127)
 UNSEEN = -(2.0**30)
 
 
 @register_jitable
 def page_bytes(head: int) -> int:
     """For one layer and one key head."""
-    return PAGE * (4 * head + 12)
+    return PAGE * (3 * head + 12)
 
 
 @inline
@@ -78,8 +80,8 @@ def remember(page: int, position: int, key: Any, key_scale: float, value: Any) -
     """Write a rounded key [head] and a value [head] into the page at that address. `key` is overwritten."""
     head = len(key)
     keys = view(page, (head // 2, PAGE, 2), np.int16)
-    values = view(page + 2 * PAGE * head, (head // COLUMNS, PAGE // 2, COLUMNS, 2), np.int16)
-    scales = view(page + 4 * PAGE * head, (3, PAGE), np.float32)
+    values = view(page + 2 * PAGE * head, (head // COLUMNS, PAGE // 4, COLUMNS, 4), np.int8)
+    scales = view(page + 3 * PAGE * head, (3, PAGE), np.float32)
     for pair in range(head // 2):
         keys[pair, position, 0], keys[pair, position, 1] = key[2 * pair], key[2 * pair + 1]
     peak = splat(1e-6)
@@ -90,7 +92,7 @@ def remember(page: int, position: int, key: Any, key_scale: float, value: Any) -
         store(key, at, load(value, at) * inverse)
     for part in range(head // COLUMNS):
         for at in range(COLUMNS):
-            values[part, position >> 1, at, position & 1] = key[part * COLUMNS + at]
+            values[part, position >> 2, at, position & 3] = key[part * COLUMNS + at]
     scales[0, position], scales[1, position], scales[2, position] = key_scale, -np.log2(inverse), inverse
 
 
@@ -142,8 +144,8 @@ def attend(
     for number in range(first, last + 1):
         page = pages[number] + offset
         ahead = pages[number + 1] + offset if number < last else then
-        scales = view(page + 4 * PAGE * head, (3 * PAGE,), np.float32)
-        for at in range(4 * PAGE * head, page_bytes(head), LINE):
+        scales = view(page + 3 * PAGE * head, (3 * PAGE,), np.float32)
+        for at in range(3 * PAGE * head, page_bytes(head), LINE):
             fetch(ahead + at)
         multiply(queries, page, sums, ahead, 0)
         for token in range(rows // group):
@@ -159,7 +161,7 @@ def attend(
             store(masses, row * LANES, multiply_add(load(masses, row * LANES), old, mass * new))
             peaks[row, 2], peaks[row, 3] = old, new
         for part in range(head // COLUMNS):
-            values = 2 * PAGE * (head + part * COLUMNS)
+            values = PAGE * (2 * head + part * COLUMNS)
             multiply(weights[:rows], page + values, sums, ahead + values, 0)
             for row in range(rows):
                 old, new = peaks[row, 2], peaks[row, 3]

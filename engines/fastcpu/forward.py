@@ -47,7 +47,7 @@ class Spare(NamedTuple):
     queries: Any  # [queries, head], int16
     query_scales: Any  # [queries]
     scores: Any  # [queries, 64]
-    weights: Any  # [queries, 64], int16
+    weights: Any  # [queries, 64], uint8
     mixed: Any  # [queries, head]
     masses: Any  # [queries, 16]
     peaks: Any  # [queries, 4]: the highest ceiling so far, this page's, and the shares of old and new

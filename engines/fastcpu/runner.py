@@ -47,7 +47,7 @@ class Runner:
             queries=aligned((threads, queries, shape.head), np.int16),
             query_scales=aligned((threads, queries), np.float32),
             scores=aligned((threads, queries, PAGE), np.float32),
-            weights=aligned((threads, queries, PAGE), np.int16),
+            weights=aligned((threads, queries, PAGE), np.uint8),
             mixed=aligned((threads, queries, shape.head), np.float32),
             masses=aligned((threads, queries, 16), np.float32),
             peaks=aligned((threads, queries, 4), np.float32),

@@ -107,7 +107,7 @@ def fetch(_: Any, address: Any) -> Any:
     return types.void(types.intp), lambda _, builder, __, args: _prefetch(builder, args[0])
 
 
-def emit_tile(builder: Any, tile: Tile, dot: Dot, rows: int, args: Any) -> None:
+def emit_tile(builder: Any, tile: Tile, dot: Dot, zero: int, rows: int, args: Any) -> None:
     """sums[rows][64] = a[rows][steps] x columns[steps][64]. All of `args` are 64-bit integers."""
     a, row_bytes, columns, steps, sums, ahead, ahead_step, column_sums = args
     vector = ir.VectorType(I32, tile.lanes)
@@ -125,9 +125,9 @@ def emit_tile(builder: Any, tile: Tile, dot: Dot, rows: int, args: Any) -> None:
     with cgutils.for_range(builder, I64(STEP_BYTES // (vectors * width))) as sweep:
         left = builder.mul(sweep.index, I64(vectors * width))
         starts = [vector(None)] * vectors
-        if dot is tile.bytes and tile.zero:
+        if zero:
             places = (at(column_sums, plus(left, 1, v * width), vector) for v in range(vectors))
-            starts = [builder.mul(builder.load(place, align=1), vector([-tile.zero] * tile.lanes)) for place in places]
+            starts = [builder.mul(builder.load(place, align=1), vector([-zero] * tile.lanes)) for place in places]
         totals = [[cgutils.alloca_once_value(builder, start) for start in starts] for _ in range(rows)]
         with cgutils.for_range(builder, steps) as step:
             here = plus(step.index, STEP_BYTES, left)
@@ -152,7 +152,8 @@ def emit_tile(builder: Any, tile: Tile, dot: Dot, rows: int, args: Any) -> None:
 def _tile(_: Any, like: Any, rows: Any, args: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
         dot = TILE.bytes if like.dtype.bitwidth == 8 else TILE.words
-        emit = functools.partial(emit_tile, builder, TILE, dot, args=cgutils.unpack_tuple(builder, values[2]))
+        zero = ZERO if like.dtype == types.int8 else 0
+        emit = functools.partial(emit_tile, builder, TILE, dot, zero, args=cgutils.unpack_tuple(builder, values[2]))
         for count in range(1, ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", values[1], I64(count))):
                 emit(count)
@@ -165,6 +166,7 @@ def multiply(a: Any, columns: int, sums: Any, ahead: int, column_sums: int) -> N
     """sums[rows, 64] = a[rows, width] x the columns at that address.
 
     For int8, `column_sums` is the address of each column's sum, with which the rows' zero point is taken out.
+    Rows of uint8 must stay below 128, and have no zero point.
     Meanwhile as many bytes as the columns hold are fetched from the address `ahead`, evenly over the whole time.
     """
     rows, row_bytes = a.shape[0], a.shape[1] * a.itemsize

@@ -35,10 +35,11 @@ def check_this_tile(name, model):
     assert name == tile.TILE.name
     multiply = njit(lambda a, columns, sums, totals: tile.multiply(a, columns, sums, columns, totals))
     rng = np.random.default_rng(0)
-    for dtype, peak, zero in [(np.int8, 127, tile.ZERO), (np.int16, 4095, 0)]:
+    for dtype, peak, zero in [(np.int8, 127, tile.ZERO), (np.uint8, 127, 0), (np.int16, 4095, 0)]:
         for rows, width in [(rows, 64) for rows in range(1, 15)] + [(5, 128)]:
             a, w = rng.integers(-peak, peak + 1, (rows, width)), rng.integers(-peak, peak + 1, (64, width))
             a[0], w[0], w[1] = peak, peak, -peak  # where an instruction would saturate
+            a = abs(a) if dtype == np.uint8 else a
             columns = w.astype(dtype).view(np.int32).T.copy()
             sums, totals = np.full((rows + 1, 64), 7, np.int32), w.sum(1).astype(np.int32)
             multiply((a + zero).astype(dtype), columns.ctypes.data, sums, totals.ctypes.data)
@@ -62,7 +63,7 @@ def test_each_tile_compiles_to_its_dot_product_instruction(name):
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 8), "tile")
     builder = ir.IRBuilder(function.append_basic_block())
     for dot in (tile.bytes, tile.words):
-        emit_tile(builder, tile, dot, tile.rows, function.args)
+        emit_tile(builder, tile, dot, 0, tile.rows, function.args)
     builder.ret_void()
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
