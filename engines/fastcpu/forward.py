@@ -15,6 +15,7 @@ from engines.fastcpu.vectors import LANES, address_of, inline, load, store, view
 ROUND, PROJECT, REMEMBER, ATTEND = range(4)
 """The kinds of phase."""
 TOKENS_PER_TASK = 4
+ROWS_AT_ONCE = 96
 
 
 class Model(NamedTuple):
@@ -63,6 +64,11 @@ def phases_for(layers: int, logits: bool) -> Any:
 
 
 @inline
+def _parts(count: int, most: int) -> int:
+    return (count + most - 1) // most
+
+
+@inline
 def _round(shape: Any, model: Any, step: Any, matrix: int, first: int, spare: Any) -> None:
     """Norm some tokens' inputs to a matrix, where the model does, and round them."""
     _, width, gains, _, _ = model.matrices[matrix]
@@ -77,16 +83,19 @@ def _round(shape: Any, model: Any, step: Any, matrix: int, first: int, spare: An
 
 
 @inline
-def _project(shape: Any, model: Any, step: Any, matrix: int, tile: int, sums: Any) -> None:
+def _project(shape: Any, model: Any, step: Any, matrix: int, task: int, sums: Any) -> None:
+    """One tile for one band of tokens. With many tokens, a thread keeps to its own, which stay in its core's cache."""
     outputs, width, _, columns, weights = model.matrices[matrix]
     final, role = matrix == 4 * shape.layers, matrix % 4
     out = step.logits if final else step.qkv if role == QKV else step.inner if role == GATE_UP else step.x
+    band, tile, bands = task // (outputs // COLUMNS), task % (outputs // COLUMNS), _parts(len(out), ROWS_AT_ONCE)
+    first, end = len(out) * band // bands, len(out) * (band + 1) // bands
     project(
-        view(address_of(step.rounded), (len(out), width), np.int8),
-        step.scales,
+        view(address_of(step.rounded) + first * width, (end - first, width), np.int8),
+        step.scales[first:end],
         view(weights, (outputs // COLUMNS, width * COLUMNS), np.int8),
         view(columns, (outputs // COLUMNS, 3, COLUMNS), np.float32),
-        out,
+        out[first:end],
         tile,
         SET if role == QKV else GATE if role == GATE_UP else ADD,
         sums,
@@ -137,11 +146,11 @@ def forward(thread: int, counters: Any, nap: Any, shape: Any, model: Any, step: 
     fetched = 0
     for phase in range(len(step.phases)):
         kind, matrix = step.phases[phase]
+        rows = len(step.wanted) if matrix == 4 * shape.layers else len(step.x)
         if kind == ROUND:
-            rows = len(step.wanted) if matrix == 4 * shape.layers else len(step.x)
-            tasks = (rows + TOKENS_PER_TASK - 1) // TOKENS_PER_TASK
+            tasks = _parts(rows, TOKENS_PER_TASK)
         elif kind == PROJECT:
-            tasks, fetched = model.matrices[matrix, 0] // COLUMNS, 0
+            tasks, fetched = model.matrices[matrix, 0] // COLUMNS * _parts(rows, ROWS_AT_ONCE), 0
         else:
             tasks = len(step.blocks) * shape.key_heads
         done, task = 0, claim(counters, phase, thread, tasks)
@@ -154,5 +163,6 @@ def forward(thread: int, counters: Any, nap: Any, shape: Any, model: Any, step: 
                 _attention(shape, model, step, kind, matrix // 4, task, spare, thread)
             done, task = done + 1, claim(counters, phase, thread, tasks)
         outputs, width, _, _, weights = model.matrices[min(matrix + (kind != ROUND), 4 * shape.layers)]
-        ahead = weights + first_task(counters, thread, outputs // COLUMNS) * COLUMNS * width
+        tiles = outputs // COLUMNS
+        ahead = weights + first_task(counters, thread, tiles * _parts(rows, ROWS_AT_ONCE)) % tiles * COLUMNS * width
         fetched = finish(counters, phase, done, tasks, ahead, fetched, nap)

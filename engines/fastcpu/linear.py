@@ -26,7 +26,6 @@ from engines.fastcpu.vectors import (
 
 SET, ADD, GATE = range(3)
 """What becomes of a product. With GATE, a tile's first 32 columns gate its last 32."""
-ROWS_AT_ONCE = 96
 FETCH_DISTANCE = 8192
 LOG2_E = math.log2(math.e)
 HALF_ROOT = math.sqrt(0.5)
@@ -85,17 +84,14 @@ def project(a: Any, scales: Any, weights: Any, columns: Any, out: Any, tile: int
     """
     start, facts = address_of(weights[tile]), columns[tile]
     ahead = start + (FETCH_DISTANCE if len(a) <= ROWS else weights.shape[1])
-    for first in range(0, len(a), ROWS_AT_ONCE):
-        block = a[first : first + ROWS_AT_ONCE]
-        multiply(block, start, sums, ahead, address_of(facts[2]))
-        for row in range(len(block)):
-            target, scale = out[first + row], scales[first + row]
-            if how == GATE:
-                for at in range(0, 32, LANES):
-                    gate, up = _column(sums, row, at, facts, scale), _column(sums, row, at + 32, facts, scale)
-                    store(target, tile * 32 + at, gate * up / (exp2(smaller(gate * -LOG2_E, 80)) + 1))
-            else:
-                for at in range(0, COLUMNS, LANES):
-                    value = _column(sums, row, at, facts, scale)
-                    place = tile * COLUMNS + at
-                    store(target, place, value + load(target, place) if how == ADD else value)
+    multiply(a, start, sums, ahead, address_of(facts[2]))
+    for row in range(len(a)):
+        target, scale = out[row], scales[row]
+        if how == GATE:
+            for at in range(0, 32, LANES):
+                gate, up = _column(sums, row, at, facts, scale), _column(sums, row, at + 32, facts, scale)
+                store(target, tile * 32 + at, gate * up / (exp2(smaller(gate * -LOG2_E, 80)) + 1))
+        else:
+            for at in range(0, COLUMNS, LANES):
+                value, place = _column(sums, row, at, facts, scale), tile * COLUMNS + at
+                store(target, place, value + load(target, place) if how == ADD else value)

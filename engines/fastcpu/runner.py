@@ -10,8 +10,7 @@ import numpy as np
 from engines.errors import LoadError
 from engines.fastcpu.attention import PAGE, page_bytes
 from engines.fastcpu.compiling import compiled_forward
-from engines.fastcpu.forward import Model, Spare, Step, phases_for
-from engines.fastcpu.linear import ROWS_AT_ONCE
+from engines.fastcpu.forward import ROWS_AT_ONCE, Model, Spare, Step, phases_for
 from engines.fastcpu.memory import Pages, aligned
 from engines.fastcpu.shape import Shape, padded
 from engines.fastcpu.team import Team

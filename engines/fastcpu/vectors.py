@@ -115,7 +115,7 @@ def _exp2(builder: Any, x: Any) -> Any:
     x = _larger(builder, all_(-80), x)  # far from denormals, which are slow
     rounded = builder.fadd(x, all_(ROUNDER))
     fraction = builder.fsub(x, builder.fsub(rounded, all_(ROUNDER)))
-    fit = np.polynomial.Chebyshev.interpolate(np.exp2, 4, [-0.5, 0.5]).convert(kind=np.polynomial.Polynomial).coef
+    fit = np.polynomial.Chebyshev.interpolate(np.exp2, 3, [-0.5, 0.5]).convert(kind=np.polynomial.Polynomial).coef
     value = all_(fit[-1])
     for coefficient in fit[-2::-1]:
         value = _multiply_add(builder, value, fraction, all_(coefficient))
@@ -139,7 +139,7 @@ highest = lanewise(lambda builder, a: _fold(builder, a, lambda x, y: _larger(bui
 hadamard = lanewise(_hadamard)
 """The 16-wide Hadamard transform, four times too long."""
 exp2 = lanewise(_exp2)
-"""2 to the power of x, to 4 parts in a million, for x up to 127. Below -80 it gives 2**-80."""
+"""2 to the power of x, to 1 part in 10,000, for x up to 127. Below -80 it gives 2**-80."""
 keep_between = lanewise(_keep_between)
 """Lanes from `low` up to, but not including, `high`. The others become minus infinity."""
 
