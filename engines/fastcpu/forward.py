@@ -28,7 +28,7 @@ class Model(NamedTuple):
 
 class Step(NamedTuple):
     phases: Any  # [phases, 2]: kind, matrix
-    blocks: Any  # [blocks, 4]: first row, tokens, position, slot. A block is a few neighbouring tokens of one feed
+    blocks: Any  # [blocks, 5]: first row, tokens, position, slot, key head. A block has neighbouring tokens of one feed
     wanted: Any  # [wanted]: the rows whose logits are wanted
     pages: Any  # [slots, pages]: addresses
     x: Any  # [rows, hidden]: the residual stream
@@ -118,9 +118,9 @@ def _offset(shape: Any, layer: int, key_head: int) -> int:
 
 @inline
 def _attention(shape: Any, model: Any, step: Any, kind: int, layer: int, task: int, spare: Any, thread: int) -> None:
-    """For one key head and one block: store the keys and values, or, in the phase after, attend to them."""
-    blocks, head, group = len(step.blocks), shape.head, shape.heads // shape.key_heads
-    key_head, (first, tokens, position, slot) = task // blocks, step.blocks[task % blocks]
+    """For one block: store the keys and values, or, in the phase after, attend to them."""
+    first, tokens, position, slot, key_head = step.blocks[task]
+    head, group = shape.head, shape.heads // shape.key_heads
     pages, offset = step.pages[slot], _offset(shape, layer, key_head)
     queries, scales, mixed = spare.queries[thread], spare.query_scales[thread], spare.mixed[thread]
     if kind == REMEMBER:
@@ -135,7 +135,8 @@ def _attention(shape: Any, model: Any, step: Any, kind: int, layer: int, task: i
         scales[row] = scale * (LOG2_E / math.sqrt(shape.true_head))
     space = spare.sums[thread], spare.scores[thread], spare.weights[thread], mixed, spare.masses[thread], spare.peaks[thread]
     window = model.layers[layer, 1]
-    then = step.pages[step.blocks[(task + 1) % blocks, 3], 0] + _offset(shape, layer, (task + 1) // blocks)
+    _, _, _, next_slot, next_head = step.blocks[(task + 1) % len(step.blocks)]
+    then = step.pages[next_slot, 0] + _offset(shape, layer, next_head)
     attend(queries[: tokens * group], scales, group, position, window, pages, offset, then, space)
     for token in range(tokens):
         for at in range(0, group * head, LANES):
@@ -152,7 +153,7 @@ def forward(thread: int, counters: Any, nap: Any, shape: Any, model: Any, step: 
         elif kind == PROJECT:
             tasks, fetched = model.matrices[matrix, 0] // COLUMNS * _parts(rows, ROWS_AT_ONCE), 0
         else:
-            tasks = len(step.blocks) * shape.key_heads
+            tasks = len(step.blocks)
         done, task = 0, claim(counters, phase, thread, tasks)
         while task >= 0:
             if kind == ROUND:

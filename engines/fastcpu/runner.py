@@ -106,7 +106,10 @@ class Runner:
         x, qkv, mixed, inner = (array[: len(tokens)] for array in self._activations)
         x[:] = self._embeddings[tokens]
         phases, out = self._phases[bool(wanted)], self._logits[: len(wanted)]
-        plan = phases, np.array(blocks, np.int64), np.array(wanted, np.int64), self.pages.addresses
+        # In the order of the products' bands, so that a thread meets the same tokens again; within one, by key head.
+        tasks = [(*block, head) for head in range(self.shape.key_heads) for block in blocks]
+        tasks.sort(key=lambda task: task[0] // ROWS_AT_ONCE)
+        plan = phases, np.array(tasks, np.int64), np.array(wanted, np.int64), self.pages.addresses
         step = Step(*plan, x, qkv, mixed, inner, out, self._rounded, self._scales)
         self._team.run(self._forward, len(phases), self.shape, self._model, step, self._spare)
         return out[:, : self.shape.vocab]  # type: ignore[no-any-return,unused-ignore]
