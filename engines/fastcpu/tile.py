@@ -94,11 +94,13 @@ TARGET = cpu_target.target_context.codegen().magic_tuple()
 """The triple, CPU and features that Numba compiles for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override them."""
 TILE = tile_for(TARGET[2])
 ROWS, ZERO = TILE.rows, TILE.zero
+LOCALITY = 0 if TARGET[1].startswith("znver") and TILE.lanes == 16 else 2
+"""Where prefetched bytes go. On Zen, "non-temporal" streams faster; on Intel's servers it would skip the L2 cache."""
 
 
 def _prefetch(builder: Any, address: Any) -> None:
     pointer = builder.inttoptr(address, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))  # to read, into L2
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(LOCALITY), I32(1))
 
 
 @intrinsic
