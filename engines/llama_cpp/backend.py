@@ -20,6 +20,9 @@ from engines.runtime.snapshots import SnapshotBackend
 FULL_CHATS = 2
 """llama.cpp allocates its whole cache at the start. By default it holds this many chats of the full context."""
 
+ROWS_PER_TILE = 8
+"""On a CPU, llama.cpp takes longer over five to seven rows than over eight. Such a batch is filled up."""
+
 _complaints: deque[str] = deque(maxlen=20)
 
 
@@ -39,7 +42,8 @@ class LlamaCppBackend(SnapshotBackend):
     max_slots = 32
     max_running = 16
     chunk_tokens = 512
-    draft_cost = 0.3
+    smallest_chunk = 256  # its attention is several times slower on small chunks
+    draft_cost = 0.6
 
     def __init__(self, source: Source, options: EngineOptions, report: Report) -> None:
         super().__init__()
@@ -76,8 +80,8 @@ class LlamaCppBackend(SnapshotBackend):
         cells = max(self.context, options.cache_memory * 2**20 // self._token_bytes if options.cache_memory else cells)
         self.memory_limit = cells * self._token_bytes
         settings = llama.llama_context_default_params()
-        settings.n_ctx, settings.n_seq_max = cells, self.max_slots
-        settings.n_batch = size = self.chunk_tokens + self.max_running * (1 + LONGEST_DRAFT)
+        settings.n_ctx, settings.n_seq_max = cells + ROWS_PER_TILE, self.max_slots + 1
+        settings.n_batch = size = self.chunk_tokens + self.max_running * (1 + LONGEST_DRAFT) + ROWS_PER_TILE
         settings.n_threads = settings.n_threads_batch = options.threads or usable_cores()
         settings.kv_unified = True  # one pool, so that a long chat can use what short ones leave
         settings.swa_full = True  # so that sliding-window models can rewind
@@ -87,15 +91,19 @@ class LlamaCppBackend(SnapshotBackend):
         self._batch = llama.llama_batch_init(size, 0, 1)
 
     def _forward(self, feeds: Sequence[Feed]) -> Logits:
-        batch, row = self._batch, 0
-        for slot, tokens, wanted in feeds:
+        batch, row, missing = self._batch, 0, -sum(len(feed.tokens) for feed in feeds) % ROWS_PER_TILE
+        fills = 0 < missing < 4 and self.rewinds_freely and not llama.llama_supports_gpu_offload()
+        for slot, tokens, wanted in [*feeds, *[Feed(self.max_slots, [0] * missing, missing)] * fills]:
             for place, token in enumerate(tokens):
                 batch.token[row], batch.pos[row] = token, self.lengths[slot] + place
                 batch.n_seq_id[row], batch.seq_id[row][0] = 1, slot
                 batch.logits[row] = place >= len(tokens) - wanted
                 row += 1
         batch.n_tokens = row
-        if status := llama.llama_decode(self._context, batch):
+        status = llama.llama_decode(self._context, batch)
+        if fills:
+            self._trim(self.max_slots, 0)
+        if status:
             raise RuntimeError(f"llama_decode returned {status}: {_complaint()}")
         if not (rows := sum(feed.wanted for feed in feeds)):
             return np.empty((0, self.vocab_size), np.float32)

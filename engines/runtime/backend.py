@@ -37,6 +37,8 @@ class Backend(ABC):
     """How many requests may share a step."""
     chunk_tokens: int = 256
     """The most prompt tokens in one step."""
+    smallest_chunk: int = 8
+    """While others are writing, a chunk shrinks to keep their pauses short, but not below this."""
     draft_cost: float = 0.1
     """What checking one more token adds to a step, as a share of a one-token step."""
     rewinds_freely: bool = True

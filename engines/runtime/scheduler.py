@@ -16,7 +16,6 @@ log = logging.getLogger("chatspace")
 
 PAUSE_SECONDS = 0.2
 """How long a chunk of someone's prompt may hold up the replies that are being written."""
-SMALLEST_CHUNK = 8
 
 
 def fair_order(requests: Sequence[Request]) -> list[Request]:
@@ -118,7 +117,7 @@ class Scheduler:
             return
         room = self.backend.chunk_tokens
         if writers:
-            room = min(room, max(SMALLEST_CHUNK, int(PAUSE_SECONDS / self._seconds_per_token)))
+            room = min(room, max(self.backend.smallest_chunk, int(PAUSE_SECONDS / self._seconds_per_token)))
         # Short prompts from quiet addresses go first, but a quarter of the chunk is kept for the first in line.
         load = Counter(request.visitor.address for request in running)
         first, kept = readers[0], room // 4
@@ -143,9 +142,8 @@ class Scheduler:
     def _run(self, plan: dict[Request, Feed]) -> None:
         started = time.perf_counter()
         logits = self.backend.step(list(plan.values()))
-        if (
-            read := sum(len(feed.tokens) for feed in plan.values() if len(feed.tokens) > feed.wanted)
-        ) >= SMALLEST_CHUNK:
+        read = sum(len(feed.tokens) for feed in plan.values() if len(feed.tokens) > feed.wanted)
+        if read >= self.backend.smallest_chunk:
             self._seconds_per_token = (time.perf_counter() - started) / read
         row = 0
         for request, (slot, tokens, wanted) in plan.items():
