@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 import httpx2
 
+from chatspace.records import ChatRecord, new_id
+
 Messages = list[dict[str, str]]
 SAMPLING = {"temperature": 0.7, "top_p": 0.95}
 
@@ -86,4 +88,50 @@ class ScriptClient:
         timed.ended = time.perf_counter()
         timed.tokens = self._count(timed.text)
         timed.prompt_tokens = 30 + sum(self._count(message["content"]) for message in messages)  # 30: the template
+        return timed
+
+
+class PageClient:
+    """Speaks the page's own Gradio event, as the browser does."""
+
+    def __init__(self, url: str) -> None:
+        self._http = http(f"{url}/gradio_api")
+        events_ = http(url).get("config").json()["dependencies"]
+        [self._event] = [
+            event
+            for event in events_
+            if event["backend_fn"] and event["targets"][:1] and event["targets"][0][1] == "submit"
+        ]
+
+    def chat(
+        self,
+        messages: Messages,
+        max_tokens: int,
+        user: str = "me",
+        leave_after: int = 0,
+        press_stop: bool = False,
+        **options: Any,
+    ) -> Timed:
+        """With `leave_after`, it drops the connection, or presses Stop, after that many updates."""
+        chat = ChatRecord.from_messages(messages[:-1])
+        chat.settings |= {**SAMPLING, "max_tokens": max_tokens, **options}
+        action, session = {"do": "send", "text": messages[-1]["content"]}, new_id()
+        asked = json.dumps({"id": session, "visitor": user, "chat": chat.model_dump(), "action": action})
+        data, timed = [asked] + [None] * (len(self._event["inputs"]) - 1), Timed()
+        self._http.post("queue/join", json={"data": data, "fn_index": self._event["id"], "session_hash": session})
+        with self._http.stream("GET", "queue/data", params={"session_hash": session}) as response:
+            for event in events(response):
+                if event["msg"] == "process_generating" and '"text"' in json.dumps(event["output"]["data"][0]):
+                    timed.arrivals.append(time.perf_counter())
+                if event["msg"] == "process_completed":
+                    news = event["output"]["data"][0]
+                    break
+                if leave_after and len(timed.arrivals) == leave_after:
+                    if not press_stop:
+                        return timed
+                    self._http.post(self._http.base_url.join("../chatspace/stop"), json={"id": session})
+        if news["error"]:
+            raise RuntimeError(news["error"])
+        reply, timed.ended = news["nodes"][-1], time.perf_counter()
+        timed.text, timed.tokens = reply["text"], reply["stats"]["completion_tokens"]
         return timed

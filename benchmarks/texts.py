@@ -5,10 +5,26 @@ import re
 from functools import cache
 from pydoc_data.topics import topics
 
-SUBJECTS = (
-    ["lighthouse keeper", "beekeeper", "night train", "old map", "mountain village", "clockmaker", "desert caravan", "river ferry"]
-)
-TWISTS = ["a storm", "a lost letter", "a stranger", "a long winter", "a broken promise", "a festival", "an inheritance", "a fire"]
+SUBJECTS = [
+    "lighthouse keeper",
+    "beekeeper",
+    "night train",
+    "old map",
+    "mountain village",
+    "clockmaker",
+    "desert caravan",
+    "river ferry",
+]
+TWISTS = [
+    "a storm",
+    "a lost letter",
+    "a stranger",
+    "a long winter",
+    "a broken promise",
+    "a festival",
+    "an inheritance",
+    "a fire",
+]
 
 
 @cache

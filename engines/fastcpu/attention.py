@@ -125,7 +125,15 @@ def _weigh(scores: Any, row: int, ceiling: float, scales: Any, weights: Any) -> 
 
 @kernel
 def attend(
-    queries: Any, query_scales: Any, group: int, position: int, window: int, pages: Any, offset: int, then: int, spare: Any
+    queries: Any,
+    query_scales: Any,
+    group: int,
+    position: int,
+    window: int,
+    pages: Any,
+    offset: int,
+    then: int,
+    spare: Any,
 ) -> None:
     """Softmax attention of queries [tokens * group, head] that share a key head.
 

@@ -133,7 +133,14 @@ def _attention(shape: Any, model: Any, step: Any, kind: int, layer: int, task: i
         token, number = row // group, key_head * group + row % group
         scale = _head(shape, model, step, layer, first + token, position + token, number, queries[row])
         scales[row] = scale * (LOG2_E / math.sqrt(shape.true_head))
-    space = spare.sums[thread], spare.scores[thread], spare.weights[thread], mixed, spare.masses[thread], spare.peaks[thread]
+    space = (
+        spare.sums[thread],
+        spare.scores[thread],
+        spare.weights[thread],
+        mixed,
+        spare.masses[thread],
+        spare.peaks[thread],
+    )
     window = model.layers[layer, 1]
     _, _, _, next_slot, next_head = step.blocks[(task + 1) % len(step.blocks)]
     then = step.pages[next_slot, 0] + _offset(shape, layer, next_head)

@@ -189,7 +189,12 @@ def pack(source: Source, folder: Path) -> None:
         for attention in (layer.self_attn for layer in model.layers)
     ]
     np.save(folder / "reference.npy", torch.cat(logits, 1).log_softmax(1).half().numpy())
-    np.savez(folder / "small.npz", head_gains=head_gains, layers=np.array(layers, np.int64), frequencies=rope.inv_freq.numpy())
+    np.savez(
+        folder / "small.npz",
+        head_gains=head_gains,
+        layers=np.array(layers, np.int64),
+        frequencies=rope.inv_freq.numpy(),
+    )
     facts = {
         "shape": shape._asdict(),
         "epsilon": config.rms_norm_eps,

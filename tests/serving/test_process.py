@@ -74,7 +74,8 @@ SCHEMAS = [
     record(mood={"enum": ["glad", "sad", "très calme"]}, sure={"type": "boolean"}),
     {"type": "array", "items": record(x={"type": "number"}), "minItems": 1, "maxItems": 3},
     record(code={"type": "string", "pattern": "^[A-Z]{3}-[0-9]{2}$"}, day={"type": "string", "format": "date"}),
-    record(pet={"anyOf": [{"type": "null"}, {"$ref": "#/$defs/p"}]}) | {"$defs": {"p": record(name={"type": "string", "maxLength": 9})}},
+    record(pet={"anyOf": [{"type": "null"}, {"$ref": "#/$defs/p"}]})
+    | {"$defs": {"p": record(name={"type": "string", "maxLength": 9})}},
 ]
 
 

@@ -31,7 +31,13 @@ def test_replies_come_from_a_forked_worker_within_the_visitors_quota(tmp_path):
     tiny_model(tmp_path / "model", max_position_embeddings=8192, eos_token_id=None)
     (tmp_path / "cgroup").write_text("1:devices:/stand-in\n")
     flags = ["--model", tmp_path / "model", "--precision", "float32", "--port", "{port}"]
-    asked = {"messages": [user("Hello")], "temperature": 0, "max_tokens": 20, "logit_bias": ONLY_ASCII, "logprobs": True}
+    asked = {
+        "messages": [user("Hello")],
+        "temperature": 0,
+        "max_tokens": 20,
+        "logit_bias": ONLY_ASCII,
+        "logprobs": True,
+    }
     with serving(scheduler) as scheduler_url:
         env = {
             "SPACES_ZERO_GPU": "true",
@@ -44,9 +50,14 @@ def test_replies_come_from_a_forked_worker_within_the_visitors_quota(tmp_path):
 
             reply = api.post("chat/completions", json=asked).json()["choices"][0]
             sampling = chatspace.Sampling(temperature=0, max_tokens=20, logit_bias=ONLY_ASCII)
-            assert reply["message"]["content"] == chatspace.load(tmp_path / "model", precision="float32").generate([user("Hello")], sampling)
+            assert reply["message"]["content"] == chatspace.load(tmp_path / "model", precision="float32").generate(
+                [user("Hello")], sampling
+            )
             assert len(reply["logprobs"]["content"]) == 20
-            assert int(dict(calls)["allow"]["pid"]) != server.process.pid and int(dict(calls)["schedule"]["durationSeconds"]) < 15
+            assert (
+                int(dict(calls)["allow"]["pid"]) != server.process.pid
+                and int(dict(calls)["schedule"]["durationSeconds"]) < 15
+            )
 
             with api.stream("POST", "chat/completions", json=asked | {"max_tokens": 8000, "stream": True}) as response:
                 next(line for line in response.iter_lines() if "logprob" in line and "bytes" in line)
