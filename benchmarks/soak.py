@@ -19,7 +19,7 @@ from benchmarks.models import SMALL
 from benchmarks.texts import Texts
 from benchmarks.workloads import said
 
-VISITORS, REPLY_TOKENS = 32, 24
+VISITORS, REPLY_TOKENS, THINKING_SECONDS = 32, 24, 5
 FLAGS = ("--model", SMALL, "--context", 1024, "--cache-memory", 300)
 BAD_BODIES: list[Any] = [
     [],
@@ -44,6 +44,7 @@ class Visitor:
             [action] = self.random.choices(list(ACTIONS), list(ACTIONS.values()))
             getattr(self, action)()
             self.done[action] += 1
+            time.sleep(self.random.expovariate(1 / THINKING_SECONDS))
 
     def send(self) -> None:
         asked, seed = (

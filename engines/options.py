@@ -40,7 +40,7 @@ class EngineOptions(BaseModel):
     )
     threads: int | None = Field(default=None, ge=1, description="CPU threads. Default: the cores it may use.")
     cache_memory: int | None = Field(
-        default=None, ge=1, description="Megabytes for keeping chats warm. Default: a quarter of the free memory."
+        default=None, ge=1, description="Megabytes for chats' caches. Default: up to a quarter of what is free."
     )
     drafts: bool = Field(default=True, description="Guess tokens ahead from the chat's own text. Same text, sooner.")
     prompt_format: str | None = Field(default=None, description="A format's name, or a Jinja chat template file.")

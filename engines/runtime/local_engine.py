@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 from engines.contract import HEARTBEAT_SECONDS, Engine, Prompt, Rendered, Visitor
 from engines.doorbell import Doorbell
-from engines.errors import InvalidRequest, LoadError
-from engines.machine import free_memory
+from engines.errors import InvalidRequest
 from engines.options import EngineOptions
 from engines.prompting.prompter import Prompter
 from engines.prompting.vocabulary import Vocabulary
 from engines.reply import Reply
 from engines.runtime.backend import Backend
+from engines.runtime.budget import cache_budget
 from engines.runtime.model_thread import ModelThread
 from engines.runtime.request import Request
 from engines.runtime.scheduler import Scheduler
@@ -26,19 +26,6 @@ from engines.sampling import Sampling
 
 if TYPE_CHECKING:
     from engines.runtime.grammar import Grammars
-
-
-def cache_budget(backend: Backend, options: EngineOptions) -> int:
-    """Bytes for the caches of all chats. One chat of the full context always fits."""
-    one_chat = backend.memory(backend.context)
-    if options.cache_memory is None:
-        return max(backend.memory_limit or free_memory() // 4, one_chat)
-    if options.cache_memory * 2**20 < one_chat:
-        raise LoadError(
-            f"One chat of {backend.context:,} tokens takes {-(-one_chat // 2**20):,} MB: "
-            "raise --cache-memory or lower --context."
-        )
-    return min(options.cache_memory * 2**20, backend.memory_limit or 2**62)
 
 
 class LocalEngine(Engine):

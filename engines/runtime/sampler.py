@@ -11,12 +11,12 @@ from engines.runtime.backend import Logits
 from engines.sampling import Sampling
 
 GREEDY_BELOW = 1e-5
-FLOORS = (1e-3, 1e-5, 1e-7, 1e-14)
-"""Shares of the top token's probability. Only the tokens above the first floor that is low enough get sorted."""
+BLOCK = 256
+"""Searches look at whole blocks of the vocabulary first, then inside the few that matter."""
 
 
 class Sampler:
-    """One request's sampler. Each token takes exactly one draw, so batching and drafts can't change the text."""
+    """One request's sampler. It only ever draws for tokens that are kept, so batching and drafts can't change the text."""
 
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
@@ -62,35 +62,33 @@ class Sampler:
             self._penalties[token] = sampling.presence_penalty + sampling.frequency_penalty * self._uses[token]
 
     def _draw(self, logits: Logits, top: np.float32) -> int:
-        """Temperature, then top-k, top-p and min-p, in the order that transformers applies them."""
+        """Temperature, then top-k, top-p and min-p, in the order that transformers applies them.
+
+        Nothing is sorted. A token is drawn from them all. If it turns out to lie outside top-p, so does every
+        token that is no likelier, and the draw is repeated without them.
+        """
         sampling = self._sampling
-        weights = relative_weights(logits, top, min(sampling.temperature, 1e9))
-        draw = self._random.random()
-        if 0 < sampling.top_k < len(weights):
-            tokens = largest(weights, sampling.top_k)
-            ranked = weights[tokens]
-            mass = ranked.cumsum(dtype=np.float64)
-            nucleus = sampling.top_p * mass[-1]
-        else:
-            total = float(weights.sum())
-            uncut = sampling.top_p == 1 and sampling.min_p == 0
-            nucleus = (draw if uncut else sampling.top_p) * total
-            for floor in FLOORS:
-                tokens = np.flatnonzero(weights >= max(floor, sampling.min_p))
-                if floor <= sampling.min_p or weights[tokens].sum() >= nucleus:
-                    break
-            ranked = np.sort(weights[tokens])[::-1]
-            mass = ranked.cumsum(dtype=np.float64)
-            if uncut:  # the draw has already said where the token lies
-                return _token_at(min(int(mass.searchsorted(nucleus)), len(mass) - 1), ranked, tokens, weights)
-        last = min(int(mass.searchsorted(nucleus)), int(np.count_nonzero(ranked >= sampling.min_p)) - 1)
-        return _token_at(int(mass.searchsorted(draw * mass[last])), ranked, tokens, weights)
+        tokens = largest(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
+        weights = relative_weights(logits if tokens is None else logits[tokens], top, min(sampling.temperature, 1e9))
+        nucleus = sampling.top_p * float(weights.sum())
+        if sampling.min_p:
+            weights *= weights >= sampling.min_p
+        while True:
+            place = self._pick(weights)
+            if sampling.top_p == 1 or weights[place] == 1:
+                break
+            weights = weights * (weights > weights[place])
+            if weights.sum() < nucleus:
+                break
+        return place if tokens is None else int(tokens[place])
 
+    def _pick(self, weights: Logits) -> int:
+        def among(shares: Logits) -> int:
+            ends = shares.cumsum(dtype=np.float64)
+            return int(ends.searchsorted((1 - self._random.random()) * ends[-1]))
 
-def _token_at(rank: int, ranked: Logits, tokens: NDArray[np.intp], weights: Logits) -> int:
-    """The token with the weight `ranked[rank]`. Sorting weights alone is several times faster than argsort."""
-    equals = tokens[weights[tokens] == ranked[rank]]
-    return int(equals[rank - np.count_nonzero(ranked > ranked[rank])])
+        start = BLOCK * among(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)))
+        return start + among(weights[start : start + BLOCK])
 
 
 def relative_weights(logits: Logits, top: np.float32, temperature: float = 1.0) -> Logits:
@@ -104,7 +102,9 @@ def relative_weights(logits: Logits, top: np.float32, temperature: float = 1.0) 
 def largest(values: Logits, count: int) -> NDArray[np.intp]:
     """Where the `count` largest values are, largest first."""
     count = min(count, len(values))
-    places = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    peaks = np.maximum.reduceat(values, np.arange(0, len(values), BLOCK))
+    enough = peaks if count <= len(peaks) else values  # either way, `count` values reach the floor below
+    places = np.flatnonzero(values >= np.partition(enough, -count)[-count])
     return places[np.argsort(-values[places], kind="stable")[:count]]
 
 

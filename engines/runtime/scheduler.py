@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from engines.errors import ChatspaceError, EngineError
 from engines.runtime.backend import Backend, Feed
+from engines.runtime.budget import Budget
 from engines.runtime.drafts import LONGEST_DRAFT
 from engines.runtime.request import Request
 from engines.runtime.slots import Slots
@@ -35,7 +36,7 @@ def fair_order(requests: Sequence[Request]) -> list[Request]:
 class Scheduler:
     """Continuous batching: each step has every running reply's next token, then a chunk of the waiting prompts."""
 
-    def __init__(self, backend: Backend, budget: int, public: Sequence[int] = (), *, drafts: bool = True) -> None:
+    def __init__(self, backend: Backend, budget: Budget, public: Sequence[int] = (), *, drafts: bool = True) -> None:
         assert backend.max_slots > backend.max_running, "a new request needs a slot beside the one it copies"
         self.backend = backend
         self.requests: list[Request] = []  # the oldest first
@@ -88,7 +89,7 @@ class Scheduler:
         if len(self._order) != len(self.requests):
             self._order = fair_order(self.requests)
         running: list[Request] = []
-        room, waiting = self._slots.budget, 0
+        room, waiting = self._slots.budget.total, 0
         for request in self._order:
             if not waiting:
                 room -= self._bytes(request)

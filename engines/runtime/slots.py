@@ -1,5 +1,6 @@
 """What each of the back end's slots holds, for whom, and which to reuse or give up."""
 
+import time
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ import numpy as np
 
 from engines.contract import Visitor
 from engines.runtime.backend import Backend
+from engines.runtime.budget import RESTING_AFTER_SECONDS, Budget
 from engines.runtime.request import Request
 
 
@@ -28,13 +30,13 @@ class Slot:
 class Slots:
     """Reuse shows in timing, so beyond the `public` tokens a slot only serves the visitor who filled it."""
 
-    def __init__(self, backend: Backend, budget: int, public: Sequence[int]) -> None:
+    def __init__(self, backend: Backend, budget: Budget, public: Sequence[int]) -> None:
         self.budget = budget
         self._backend = backend
         self._public = array("i", public)
         self._slots: dict[int, Slot] = {}
         self._free = list(reversed(range(backend.max_slots)))
-        self._idle: dict[int, int] = {}  # slot: its bytes, the least recently used first
+        self._idle: dict[int, tuple[int, float]] = {}  # slot: its bytes and since when, the least recently used first
         self._idle_bytes = 0
 
     def length(self, slot: int) -> int:
@@ -55,7 +57,7 @@ class Slots:
                 return
             self.discard(slot)  # the back end can't copy, and taking over the source saves more than it loses
         request.slot = source
-        self._idle_bytes -= self._idle.pop(source)
+        self._idle_bytes -= self._idle.pop(source)[0]
         self._slots[source].settled = request.prompt.settled
         self.rewind(source, length)
 
@@ -79,15 +81,19 @@ class Slots:
 
     def release(self, slot: int) -> None:
         """Its request is over or paused. The slot stays warm until its memory or its number is needed."""
-        self._idle[slot] = self._backend.memory(self.length(slot))
-        self._idle_bytes += self._idle[slot]
+        self._idle[slot] = self._backend.memory(self.length(slot)), time.monotonic()
+        self._idle_bytes += self._idle[slot][0]
 
     def discard(self, slot: int) -> None:
-        self._idle_bytes -= self._idle.pop(slot, 0)
+        self._idle_bytes -= self._idle.pop(slot, (0, 0))[0]
         del self._slots[slot]
         self._free.append(slot)
         self._backend.rewind(slot, 0)
 
     def make_room(self, running_bytes: int) -> None:
-        while self._idle and self._idle_bytes + running_bytes > self.budget:
-            self.discard(next(iter(self._idle)))
+        while self._idle:
+            slot, (_, since) = next(iter(self._idle.items()))
+            stale = self._idle_bytes > self.budget.resting and time.monotonic() - since > RESTING_AFTER_SECONDS
+            if not stale and self._idle_bytes + running_bytes <= self.budget.total:
+                return
+            self.discard(slot)

@@ -161,6 +161,16 @@ def test_memory_levels_off_over_two_thousand_chats():
     assert len(engine._scheduler._slots._slots) < 20 and not engine._scheduler.requests
 
 
+def test_by_default_only_a_few_chats_stay_warm_once_a_rush_is_over(monkeypatch):
+    monkeypatch.setattr("engines.runtime.budget.RESTING_BYTES", 250)
+    engine = inline(context=100)
+    engine.generate_batch([f"{number}" * 50 for number in range(10)], seeded(max_tokens=1))
+    assert len(engine._scheduler._slots._idle) == 10
+    monkeypatch.setattr("engines.runtime.slots.RESTING_AFTER_SECONDS", -1)
+    engine.generate("x", seeded(max_tokens=1))
+    assert len(engine._scheduler._slots._idle) == 6
+
+
 def test_a_budget_too_small_for_one_chat_is_refused():
     with pytest.raises(LoadError, match="--cache-memory"):
         inline({"cache_memory": 1}, memory=lambda length: length * 1000)

@@ -102,8 +102,10 @@ export function connectMessages() {
   for (const part of [view, $("#history"), $("#live")]) sizes.observe(part);
   for (const name of ["opened", "writing"]) session.addEventListener(name, () => ((following = true), (top = 0)));
   // Gradio copies each message's source into a label, which a screen reader would read out, tags and all.
-  const unlabel = () => view.querySelectorAll(".message > [aria-label]").forEach((part) => part.removeAttribute("aria-label"));
-  new MutationObserver(unlabel).observe(view, { subtree: true, childList: true, attributeFilter: ["aria-label"] });
+  for (const box of [$("#history"), $("#live")]) {
+    const unlabel = () => box.querySelectorAll(".message > [aria-label]").forEach((part) => part.removeAttribute("aria-label"));
+    new MutationObserver(unlabel).observe(box, { subtree: true, childList: true, attributeFilter: ["aria-label"] });
+  }
   view.addEventListener("keydown", (event) => {
     const { target, key } = event;
     if (target.dataset.do !== "token") return;
