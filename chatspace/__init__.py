@@ -1,7 +1,7 @@
 """A fast chat demo for any Hugging Face model. Importing this loads neither Gradio nor torch."""
 
 from chatspace.chat import Chat
-from engines.contract import Conversation, Engine, Visitor
+from engines.contract import Conversation, Engine, Visitor, as_conversation
 from engines.errors import ChatspaceError, ContextOverflow, EngineError, InvalidRequest, LoadError
 from engines.loading import load
 from engines.reply import Reply
@@ -19,5 +19,6 @@ __all__ = [
     "Reply",
     "Sampling",
     "Visitor",
+    "as_conversation",
     "load",
 ]
