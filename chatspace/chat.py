@@ -10,6 +10,7 @@ from typing import Any
 from engines.contract import Engine, Message, Prompt
 from engines.errors import InvalidRequest
 from engines.prompting.messages import check_messages
+from engines.reasoning import opening_of
 from engines.reply import Reply
 from engines.sampling import Sampling
 
@@ -102,17 +103,19 @@ class Chat:
             raise InvalidRequest(f"A message must be a string, not a {type(text).__name__}.", "text")
         sampling, question = sampling.over(self.sampling), {"role": "user", "content": text}
         prompt: Prompt = [*self.messages, question]
+        opening = ""
         if self._encoder:
             rendered, stops = self.engine.render(prompt, sampling), sampling.over(self.engine.defaults).stop
             prompt, sampling = (
                 list(self._encoder(rendered.text)),
                 Sampling(stop=(*stops, *rendered.stops)).over(sampling),
             )
+            opening = opening_of(rendered.text)
         shown = ChatReply()
         try:
             with contextlib.closing(self.engine.replies(prompt, sampling)) as replies:
                 for reply in replies:
-                    whole = reply.opening + reply if reply else ""
+                    whole = (opening or reply.opening) + reply if reply else ""
                     if reply.finish_reason and self._post_process:
                         whole = self._post_process(whole)
                     delta = whole[len(shown) :] if whole.startswith(shown) else ""

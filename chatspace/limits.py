@@ -1,7 +1,7 @@
 """The most that one request may ask for, on the page and on the API alike."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sized
+from typing import Any, cast
 
 from engines.contract import Prompt, as_conversation
 from engines.errors import InvalidRequest
@@ -11,10 +11,14 @@ BODY_BYTES = 16 * 2**20
 UPLOAD_BYTES = 10 * 2**20
 MESSAGES = 2000
 PROMPT_CHARACTERS = 2_000_000
+PROMPT_TOKENS = 2**18
+JSON_VALUES = 100_000
 STOP_STRINGS = 16
 STOP_STRING_LENGTH = 256
 BIASED_TOKENS = 1024
 REPLY_TOKENS = 16_384
+PDF_PAGES = 300
+PDF_SECONDS = 10
 CHOICES = 8
 COMMENT_CHARACTERS = 5000
 SCHEMA_SIZE = 100_000
@@ -29,15 +33,18 @@ WRONG_CREDENTIALS_PER_MINUTE = 30
 
 def check_json(value: Any, field: str, most: int = SCHEMA_SIZE) -> None:
     """Size counts the characters of strings, and one for every value. It stops at the first excess."""
-    size, level = 0, [value]
+    size, values, level = 0, 0, [value]
     for _ in range(SCHEMA_DEPTH + 1):
         deeper: list[Any] = []
         for item in level:
             size += 1 + (len(item) if isinstance(item, str) else 0)
             if isinstance(item, Mapping | list | tuple):
                 deeper += [*item, *item.values()] if isinstance(item, Mapping) else item
-            if size + len(deeper) > most:
-                raise InvalidRequest(f"{field} is too large: the limit is {most:,} characters.", field)
+            if size + len(deeper) > most or values + len(deeper) > JSON_VALUES:
+                raise InvalidRequest(
+                    f"{field} is too large: the limit is {most:,} characters and {JSON_VALUES:,} values.", field
+                )
+        values += len(deeper)
         if not (level := deeper):
             return
     raise InvalidRequest(f"{field} is nested too deeply: the limit is {SCHEMA_DEPTH} levels.", field)
@@ -55,7 +62,9 @@ def check(prompt: Prompt, sampling: Sampling, longest_reply: int = REPLY_TOKENS)
         check_json(chat.tools, "tools")
         check_json(chat.template_options, "chat_template_kwargs")
     else:
-        check_json(prompt, "prompt", PROMPT_CHARACTERS)
+        _at_most(
+            len(cast(Sized, prompt)), PROMPT_CHARACTERS if isinstance(prompt, str) else PROMPT_TOKENS, "prompt", "items"
+        )
     check_json(sampling.response_format, "response_format")
     _at_most(len(sampling.stop), STOP_STRINGS, "stop", "stop strings")
     _at_most(max(map(len, sampling.stop), default=0), STOP_STRING_LENGTH, "stop", "characters")

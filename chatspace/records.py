@@ -3,12 +3,13 @@
 A chat is a tree of messages. An edit or a retry adds a sibling, so nothing is ever overwritten.
 """
 
+import json
 import time
 import uuid
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from engines.contract import Message
 from engines.errors import InvalidRequest
@@ -19,8 +20,12 @@ FORMAT = "chatspace-chats"
 TITLE_LENGTH = 60
 ID = r"^[\w-]{1,64}$"
 
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""A list from outside. Checking stops at its first bad item, since an error takes more memory than an item."""
+
 Ending = Literal["stop", "length", "stopped", "error", "edited"]
-Token = tuple[str, float | None, list[tuple[str, float]]]
+Token = tuple[str, float | None, Items[tuple[str, float]]]
 """Its text, its log-probability where that is known, and the likeliest tokens in its place."""
 
 
@@ -30,6 +35,12 @@ def new_id() -> str:
 
 def now() -> int:
     return int(time.time() * 1000)
+
+
+def _check_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(settings.get("system", ""), str):
+        raise ValueError("the system prompt must be text")
+    return settings
 
 
 class Stored(BaseModel):
@@ -56,16 +67,16 @@ class Node(Stored):
     role: Literal["user", "assistant"]
     text: str = ""
     created: int = Field(default_factory=now)
-    files: list[Attachment] = []
+    files: Items[Attachment] = []
     ended: Ending | None = None
     """`None` on a reply that is being written, or whose connection was lost."""
     stats: Stats | None = None
-    settings: dict[str, Any] = {}
+    settings: Annotated[dict[str, Any], AfterValidator(_check_settings)] = {}
     model: str | None = None
     revision: str | None = None
     begun: int = 0
     """How many of its characters the model was given to go on from."""
-    tokens: list[Token] | None = None
+    tokens: Items[Token] | None = None
     rating: Literal["up", "down"] | None = None
 
     def content(self) -> str:
@@ -79,12 +90,12 @@ class ChatRecord(Stored):
     id: str = Field(default_factory=new_id, pattern=ID)
     title: str = ""
     updated: int = Field(default_factory=now)
-    settings: dict[str, Any] = {}
-    nodes: list[Node] = []
+    settings: Annotated[dict[str, Any], AfterValidator(_check_settings)] = {}
+    nodes: Items[Node] = []
     """Each comes after its parent."""
     head: str | None = None
     """The last message of the branch that is shown."""
-    compared: list[str] = Field(default=[], max_length=2)
+    compared: Items[str] = Field(default=[], max_length=2)
     """Two replies that stand side by side until one is kept."""
 
     @model_validator(mode="before")
@@ -176,6 +187,7 @@ def export(chats: list[ChatRecord]) -> dict[str, Any]:
 
 def read_chats(data: Any) -> list[ChatRecord]:
     """From an exported file, a list of OpenAI-style messages, or an object that holds one under "messages"."""
+    data = json.loads(json.dumps(data, ensure_ascii=False).encode(errors="replace"))  # without half characters
     if isinstance(data, Mapping) and data.get("format") == FORMAT and isinstance(data.get("chats"), list):
         _refuse_newer(data)
         if not all(isinstance(chat, Mapping) and "nodes" in chat for chat in data["chats"]):

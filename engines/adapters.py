@@ -1,6 +1,7 @@
 """A LoRA adapter, merged into its base once, so that every engine runs it as an ordinary checkpoint."""
 
 import importlib.util
+import re
 import shutil
 from pathlib import Path
 
@@ -66,20 +67,29 @@ def merge(adapter: Source, base: Source, folder: Path, trust_remote_code: bool) 
         tokenizer.save_pretrained(folder)
         # In 16 bits, part of a small change is rounded away. So that is only for a model too big for 32.
         roomy = 4 * sum(file.stat().st_size for file in base.weights) < free_memory()
-        model = transformers.AutoModelForCausalLM.from_pretrained(
+        saved = peft.load_peft_weights(str(adapter.folder), device="cpu")
+        multimodal = any(".language_model." in name for name in saved)
+        auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+        model = auto.from_pretrained(
             base.folder, dtype=torch.float32 if roomy else "auto", trust_remote_code=trust_remote_code
         )
         if getattr(model, "is_quantized", False):
             model = model.dequantize()
-        saved = peft.load_peft_weights(str(adapter.folder), device="cpu")
-        rows = [
-            len(tensor) for name, tensor in saved.items() if name.endswith(("embed_tokens.weight", "lm_head.weight"))
-        ]
-        if rows:  # the fine-tune may have added tokens
-            model.resize_token_embeddings(max(rows), mean_resizing=False)
-        model = peft.PeftModel.from_pretrained(model, adapter.folder).merge_and_unload()
+        ends = {name: tensor for name, tensor in saved.items() if re.search(r"\.(embed_tokens|lm_head|wte)\.", name)}
+        if rows := [len(tensor) for name, tensor in ends.items() if name.endswith("weight") and "lora" not in name]:
+            model.resize_token_embeddings(max(rows), mean_resizing=False)  # the fine-tune may have added tokens
+        tuned = peft.PeftModel.from_pretrained(model, adapter.folder)
+        # peft only warns when it finds no place for a weight, and the base would then be served untuned.
+        placed = peft.get_peft_model_state_dict(tuned, save_embedding_layers=False)
+        if lost := [name for name in saved if "lora" in name and name not in placed]:
+            raise LoadError(f"{base.name} has no place for the adapter's {lost[0]}: check --base-model.")
+        if any("lora" in name for name in ends):  # merging into a tied weight would change both ends of the model
+            head = model.get_output_embeddings()
+            head = getattr(head, "base_layer", head)
+            head.weight = torch.nn.Parameter(head.weight.clone())
+        model = tuned.merge_and_unload()
         if not torch.equal(model.get_input_embeddings().weight, model.get_output_embeddings().weight):
-            model.config.tie_word_embeddings = False
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         model.generation_config = transformers.GenerationConfig()  # saving one checks it, and many don't pass
         model.save_pretrained(folder)
     for part in (base, adapter):

@@ -12,11 +12,11 @@ import tempfile
 import threading
 from typing import Any
 
-from engines.errors import ChatspaceError, LoadError
+from engines.errors import ChatspaceError, InvalidRequest, LoadError
 
 
-def run_apart(function: str, *args: Any, doing: str) -> None:
-    """Call `module:function`. `doing` names the job in an error, as in "Packing the model"."""
+def run_apart(function: str, *args: Any, doing: str, seconds: float | None = None) -> Any:
+    """Call `module:function`, for at most `seconds`. `doing` names the job in an error, as in "Packing the model"."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
     with (
@@ -26,14 +26,21 @@ def run_apart(function: str, *args: Any, doing: str) -> None:
         assert child.stdin and child.stdout
         pickle.dump((function, args), child.stdin)
         child.stdin.flush()
+        deadline = threading.Timer(seconds or threading.TIMEOUT_MAX, child.kill)
+        deadline.daemon = True
+        deadline.start()
         outcome = child.stdout.read()
+        deadline.cancel()
+        if seconds and not outcome:
+            raise InvalidRequest(f"{doing} takes longer than the limit of {seconds} seconds.")
         if not outcome:
             log.seek(0)
             last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2]
             cause = "it was killed, most likely for lack of memory" if child.wait() == -9 else last_words
             raise LoadError(f"{doing} failed: {cause}.")
-    if error := pickle.loads(outcome):
-        raise error
+    if isinstance(result := pickle.loads(outcome), Exception):
+        raise result
+    return result
 
 
 def _main() -> None:
@@ -48,13 +55,12 @@ def _main() -> None:
     if sys.platform != "win32":  # there, a blocked read of the input stalls the loading of libraries
         threading.Thread(target=end_with_parent, daemon=True).start()
     module, name = function.split(":")
-    error = None
     try:
-        getattr(importlib.import_module(module), name)(*args)
-    except (ChatspaceError, OSError) as caught:
-        error = caught
+        result = getattr(importlib.import_module(module), name)(*args)
+    except (ChatspaceError, OSError) as error:
+        result = error
     with answer:
-        pickle.dump(error, answer)
+        pickle.dump(result, answer)
     os._exit(0)
 
 

@@ -57,15 +57,3 @@ class InvalidRequest(ChatspaceError):
 
 class ContextOverflow(InvalidRequest):
     """The prompt leaves no room for a reply."""
-
-    def __init__(self, tokens: int, context: int) -> None:
-        super().__init__(
-            f"This is too long for the model: it takes {tokens:,} tokens, and the model's context holds "
-            f"{context:,}, reply included. Shorten it.",
-            "messages",
-        )
-        self.tokens = tokens
-        self.context = context
-
-    def __reduce__(self) -> tuple[type, tuple[int, int]]:
-        return ContextOverflow, (self.tokens, self.context)

@@ -82,23 +82,25 @@ def fetch(model: str, revision: str | None, options: EngineOptions, report: Repo
 
     repo, wanted = split_name(model)
 
-    def cached() -> Source:
+    def cached(*, offline: bool) -> Source:
         snapshot = Path(hub.snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True))
         try:
             files = [file.path for file in hub.get_cached_repo_tree(repo, revision=revision)]
-        except errors.CachedRepoTreeNotFoundError:  # another program fetched it, file by file
+        except errors.CachedRepoTreeNotFoundError:  # another program fetched some files, and who knows if all
+            if not offline:
+                raise
             files = _listing(snapshot)
         return _whole(Source(model, snapshot, choose(files, wanted), snapshot.name))
 
     with _explained(repo, revision):
         # Naming a branch asks the Hub where it stands now. Otherwise a whole copy in the cache is good enough.
         if revision is None or hub.file_download.REGEX_COMMIT_HASH.fullmatch(revision):
-            with contextlib.suppress(errors.LocalEntryNotFoundError, LoadError):
-                return cached()
+            with contextlib.suppress(errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError, LoadError):
+                return cached(offline=False)
         try:
             tree = list(hub.list_repo_tree(repo, revision=revision, recursive=True))
         except (httpx2.TransportError, errors.OfflineModeIsEnabled):
-            return cached()
+            return cached(offline=True)
         sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
         files = choose(list(sizes), wanted)
         size = sum(sizes.get(name, 0) for name in files)

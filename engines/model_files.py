@@ -41,9 +41,13 @@ def weight_files(files: Collection[str]) -> list[str]:
 
 
 def gguf_models(files: Collection[str]) -> list[str]:
-    """Each GGUF model's first file. Vision projectors and importance matrices aren't models."""
+    """Each GGUF model's first file. Vision projectors, importance matrices and draft heads aren't models."""
     names = [name for name in files if name.lower().endswith(".gguf")]
-    models = [name for name in names if not re.search("mmproj|imatrix\\.gguf", name, re.IGNORECASE)]
+    models = [
+        name
+        for name in names
+        if not re.search(r"mmproj|imatrix\.gguf|(^|/)(mtp|eagle3|dflash|dspark)-", name, re.IGNORECASE)
+    ]
     return sorted({all_shards(name)[0] for name in models})
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
@@ -15,7 +16,7 @@ import openai
 
 from engines.contract import HEARTBEAT_SECONDS, Engine, Prompt, Visitor, as_conversation
 from engines.disk_cache import digest
-from engines.errors import Busy, ChatspaceError, EngineError, InvalidRequest, LoadError
+from engines.errors import Busy, ChatspaceError, ContextOverflow, EngineError, InvalidRequest, LoadError
 from engines.options import EngineOptions
 from engines.prompting.messages import check_messages
 from engines.reasoning import split_reasoning
@@ -33,10 +34,10 @@ NOT_OPENAIS = ("top_k", "min_p", "repetition_penalty")
 class _Transcript:
     """The chunks of one upstream reply, put together as a local model would have written them."""
 
-    def __init__(self) -> None:
+    def __init__(self, dropped_messages: int) -> None:
         self.text = ""
         self.finish_reason: str | None = None
-        self._facts: dict[str, Any] = {"completion_tokens": 0}
+        self._facts: dict[str, Any] = {"completion_tokens": 0, "dropped_messages": dropped_messages}
         self._started = time.perf_counter()
         self._thinking = False
         self._calls: dict[int, list[str]] = {}
@@ -119,8 +120,23 @@ class RemoteEngine(Engine):
     def stream(
         self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None
     ) -> Generator[Reply, None, None]:
+        """Only the server can count tokens. When it finds a chat too long, ever more of the oldest turns are left out."""
         create, body = self._request(prompt, (sampling or Sampling()).over(self.defaults), visitor)
-        changed, transcript = threading.Event(), _Transcript()
+        chat, messages = as_conversation(prompt), body.get("messages", [])
+        starts = [at for at, message in enumerate(messages) if message["role"] == "user"]
+        turns = dropped = 0
+        while True:
+            try:
+                return (yield from self._attempt(create, body, _Transcript(dropped)))
+            except ContextOverflow:
+                if not (chat and chat.drop_old_turns) or turns >= len(starts) - 1:
+                    raise
+                turns = min(2 * turns or 1, len(starts) - 1)
+                body["messages"] = messages[: starts[0]] + messages[starts[turns] :]
+                dropped = starts[turns] - starts[0]
+
+    def _attempt(self, create: Any, body: dict[str, Any], transcript: _Transcript) -> Generator[Reply, None, None]:
+        changed = threading.Event()
         task = asyncio.run_coroutine_threadsafe(self._read(create, body, transcript, changed.set), self._loop)
         task.add_done_callback(lambda _: changed.set())
         try:
@@ -128,7 +144,8 @@ class RemoteEngine(Engine):
                 changed.wait(HEARTBEAT_SECONDS)
                 changed.clear()
                 ended = task.done()
-                yield transcript.reply()  # before any error, so that the text so far is kept
+                if transcript.text or not ended:
+                    yield transcript.reply()  # before any error, so that the text so far is kept
                 if ended:
                     break
             if error := task.exception():
@@ -197,6 +214,8 @@ class RemoteEngine(Engine):
         body = getattr(error, "body", None)
         words = str(body.get("message", body) if isinstance(body, dict) else body or error)
         words = (words.replace(self._key, "[key]") if self._key else words)[:400]
+        if re.search(r"context[ _](length|size|window)|maximum (model )?length", words, re.IGNORECASE):
+            return ContextOverflow(f"This is too long for the model: {words}", "messages")
         if isinstance(error, openai.BadRequestError | openai.UnprocessableEntityError):
             return InvalidRequest(f"The model's server refused the request: {words}")
         return EngineError(f"The model's server failed: {words}")

@@ -16,10 +16,13 @@ PROMPTS = _PACKAGE / "prompts" if (_PACKAGE / "prompts").is_dir() else _PACKAGE.
 
 def decode(data: bytes, name: str) -> str:
     """Unicode, or the Windows-1252 that Excel saves. A guess among more code pages is often silently wrong."""
-    best = from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"], preemptive_behaviour=False).best()
-    if best is None or "\0" in str(best):
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:  # only now, since the library takes some valid UTF-8, such as "5€", for Windows-1252
+        text = str(from_bytes(data, cp_isolation=["cp1252"]).best() or "\0")
+    if "\0" in text:
         raise InvalidRequest(f"{name} is not a text file, or its encoding is unclear: save it as UTF-8.")
-    return str(best)
+    return text
 
 
 def read_text(path: Path) -> str:

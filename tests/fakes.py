@@ -100,6 +100,7 @@ class HashBackend(SnapshotBackend):
     def _restore(self, slot, state):
         assert not self.slots.get(slot)
         self.slots[slot] = list(state)
+        self.peak_memory = max(self.peak_memory, sum(map(len, self.slots.values())))
 
     def memory(self, length):
         return length

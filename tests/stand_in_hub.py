@@ -113,7 +113,7 @@ class Hub:
                     store[json.loads(body)["key"]] = json.loads(body)["value"]
                 elif method == "DELETE":
                     del store[json.loads(body)["key"]]
-                return JSONResponse({key: {"value": value} for key, value in repo.variables.items()})
+                return JSONResponse({key: {"value": value} for key, value in store.items()})
             case "POST", ["preupload", _]:
                 modes = [
                     {"path": f["path"], "uploadMode": "regular", "shouldIgnore": False}

@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, m
 
 from chatspace import limits
 from chatspace.api.tool_calls import schema_of_call
+from chatspace.records import Items
 from engines.contract import Conversation, Engine, Message, Prompt
 from engines.errors import InvalidRequest
 from engines.prompting.messages import text_of, with_tools_as_text
@@ -26,6 +27,13 @@ class Lenient(BaseModel):
         return {name: value for name, value in fields.items() if value is not None and name not in WITHOUT_EFFECT}
 
 
+def _unsupported(_: Any) -> None:
+    raise ValueError("this server doesn't support it")
+
+
+Unsupported = Annotated[None, BeforeValidator(_unsupported)]
+
+
 class Called(Lenient):
     name: str
     arguments: str | dict[str, Any] = "{}"
@@ -42,8 +50,11 @@ class ChatMessage(Lenient):
     content: Annotated[str | None, BeforeValidator(text_of)] = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
+    audio: Unsupported = None
+    images: Unsupported = None
+    function_call: Unsupported = None
 
     def plain(self) -> Message:
         content = "" if self.content is None and self.role == "assistant" else self.content
@@ -78,6 +89,16 @@ class Common(Lenient, SamplingDefaults):
     user: str | None = None
     prompt_cache_key: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _small_enough_to_check(cls, fields: Any) -> Any:
+        """Each wrong item would get an error of its own, which takes far more memory than the item."""
+        for name, value in fields.items() if isinstance(fields, dict) else ():
+            most = limits.PROMPT_TOKENS if name == "prompt" else limits.MESSAGES
+            if len(fields) > 100 or (isinstance(value, list | dict) and len(value) > most):
+                raise InvalidRequest(f"{name}: there are too many items; the limit is {most:,}.", name)
+        return fields
+
     def _sampling(self, **more: Any) -> Sampling:
         shared = {*SamplingDefaults.model_fields, "logit_bias", "response_format"}
         fields = {name: getattr(self, name) for name in shared & self.model_fields_set}
@@ -87,15 +108,15 @@ class Common(Lenient, SamplingDefaults):
 
 
 class ChatRequest(Common):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
+    messages: Items[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
-    tools: list[Tool] = Field(default=[], max_length=128)
+    tools: Items[Tool] = Field(default=[], max_length=128)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    modalities: list[Literal["text"]] = []
+    modalities: Items[Literal["text"]] = []
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
 
@@ -136,7 +157,7 @@ class ChatRequest(Common):
 
 
 class CompletionRequest(Common):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     logprobs: int | None = Field(default=None, ge=0, le=20)
     echo: bool = False
     best_of: Literal[1] = 1

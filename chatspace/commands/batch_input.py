@@ -1,8 +1,10 @@
 """The prompts in a text, JSON Lines or CSV file."""
 
+import contextlib
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -100,17 +102,16 @@ def _table_rows(text: str, path: Path) -> Iterator[Row]:
     start += 1
     while start < len(lines):
         rest = (lines[at] for at in range(start, len(lines)))
-        reader = csv.reader(
-            (line.rstrip(" \n") + "\n" if line.rstrip().endswith('"') else line for line in rest),
-            delimiter=separator,
-            skipinitialspace=True,
-            strict=True,
-        )
+        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
         try:
-            cells, used = [cell.strip() for cell in next(reader)], reader.line_num
-        except csv.Error:  # only this line is given up, so that a stray quote can't swallow the rows below
-            yield Row(start + 1, {"text": lines[start].strip()}, "A quotation mark here is not closed or not doubled.")
-            cells, used = [], 1
+            cells, used = next(reader), reader.line_num
+        except csv.Error:  # only this line is in doubt, so that a stray quote can't swallow the rows below
+            cells, used = _loosely_quoted(lines[start].strip("\n"), separator, len(names)), 1
+            if not cells:
+                yield Row(
+                    start + 1, {"text": lines[start].strip()}, "A quotation mark here is not closed or not doubled."
+                )
+        cells = [cell if f'"{cell[:1]}' in lines[start] and cell[:1].isspace() else cell.strip() for cell in cells]
         if len(names) == 1 and len(cells) > 1:  # with one column, a comma is just a comma
             cells = ["".join(lines[start : start + used]).strip()] if any(cells[1:]) else cells[:1]
         fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
@@ -121,3 +122,12 @@ def _table_rows(text: str, path: Path) -> Iterator[Row]:
         elif any(cells) and [cell.lower() for cell in cells] != names:
             yield Row(start + 1, fields)
         start += used
+
+
+def _loosely_quoted(line: str, separator: str, columns: int) -> list[str]:
+    """A line that an editor wrote: spaces after a closing quote, or quotes that are part of the text."""
+    with contextlib.suppress(csv.Error):
+        tidy = re.sub(rf'" +(?={re.escape(separator)}|$)', '"', line)
+        return next(csv.reader([tidy], delimiter=separator, skipinitialspace=True, strict=True))
+    cells = [line] if columns == 1 else line.split(separator)
+    return cells if all(cell.count('"') % 2 == 0 for cell in cells) else []

@@ -75,6 +75,8 @@ def _publish(api: hub.HfApi, plan: SpacePlan, args: argparse.Namespace) -> None:
     # Credentials go first, so that the Space is never up without them. Old secrets stay for the same reason.
     for name, value in plan.secrets.items():
         api.add_space_secret(space, name, value)
+    if (remote := PREFIX + "BASE_URL") not in plan.secrets and remote in api.get_space_secrets(space):
+        api.delete_space_secret(space, remote)  # or chats would go on going to the old server
     present = {name: variable.value for name, variable in api.get_space_variables(space).items()}
     for name in present.keys() - plan.variables.keys():
         if name.startswith(PREFIX) and name not in (PREFIX + "AUTH", PREFIX + "API_KEY"):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from chatspace.records import Attachment, ChatRecord, Node
+from chatspace.records import Attachment, ChatRecord, Items, Node
 from chatspace.ui.chat_settings import PER_SIDE, Values
 from chatspace.ui.tokens import unscored
 from engines.errors import InvalidRequest
@@ -15,7 +15,7 @@ class Action(BaseModel):
     do: Literal["show", "send", "retry", "edit", "continue", "pick", "undo", "branch", "keep"]
     node: str | None = None
     text: str = ""
-    files: list[Attachment] = []
+    files: Items[Attachment] = []
     index: int = 0
 
 

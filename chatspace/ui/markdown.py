@@ -8,6 +8,7 @@ from typing import Any
 
 import pygments
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock, table
 from markdown_it.rules_inline import StateInline
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
@@ -30,6 +31,7 @@ _CODE_START = re.compile(
     r"\s*(def \w+\(|class \w+[:(]|function \w+\(|#include [<\"]|import [\w.]+( as \w+)?\n|from [\w.]+ import )"
 )
 LONGEST_HIGHLIGHTED = 20_000
+MOST_CELLS = 30_000
 COLOURS = HtmlFormatter(nowrap=True)
 
 
@@ -49,6 +51,12 @@ def _formula(state: StateInline, silent: bool) -> bool:
         state.push("text", "", 0).content = mark + found[str(found.lastgroup)] + mark
     state.pos = found.end()
     return True
+
+
+def _modest_table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """A short row is filled up with empty cells, so a wide head over many lines costs far more than its text."""
+    columns = state.src.count("|", state.bMarks[start], state.eMarks[start])
+    return columns * (end - start) <= MOST_CELLS and table(state, start, end, silent)
 
 
 @lru_cache(64)
@@ -87,6 +95,7 @@ class _Parser(MarkdownIt):
 # Without "reference", a line such as "[1]: https://..." is shown instead of swallowed, and blocks stand alone.
 _PARSER = _Parser("js-default", {"breaks": True, "maxNesting": 40}).disable(["image", "reference", "entity"])
 _PARSER.inline.ruler.before("escape", "formula", _formula)
+_PARSER.block.ruler.at("table", _modest_table, {"alt": ["paragraph", "reference"]})
 _PARSER.add_render_rule("fence", _render_code)
 _PARSER.add_render_rule("code_block", _render_code)
 _PARSER.add_render_rule("link_open", _render_link)

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from weakref import WeakValueDictionary
 
 from fastapi import Body, FastAPI, Request
 from pydantic import BaseModel, Field
@@ -40,8 +41,12 @@ class Rating(AboutNode):
 def build_routes(service: Service, handlers: Handlers, feedback: Feedback | None) -> FastAPI:
     routes = FastAPI(openapi_url=None, exception_handlers=HANDLERS)
     routes.mount(STATIC_PATH, StaticFiles(directory=STATIC))
-    one_file_at_a_time = asyncio.Lock()
+    reading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
     ratings: Counter[tuple[int, str]] = Counter()
+
+    @routes.post("/ping")
+    async def ping() -> None:
+        """Gradio doesn't say why an event got no answer, so the page asks here."""
 
     @routes.post("/stop")
     async def stop(id: Annotated[str, Body(embed=True, pattern=ID)]) -> None:
@@ -51,7 +56,7 @@ def build_routes(service: Service, handlers: Handlers, feedback: Feedback | None
     async def attach(name: str, request: Request) -> Attachment:
         if service.settings.lock:
             raise InvalidRequest("This demo doesn't take files.")
-        async with one_file_at_a_time:
+        async with reading.setdefault(service.visitor(request).address, asyncio.Lock()):  # one file at a time each
             return await asyncio.to_thread(read_attachment, name[:200], await request.body(), service.engine)
 
     @routes.post("/import")

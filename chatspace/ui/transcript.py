@@ -1,6 +1,7 @@
 """A chat as the HTML that the Chatbot components show."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Collection
 from functools import lru_cache
@@ -22,8 +23,9 @@ _SOURCE = (Path(__file__).parent / "parts.html").read_text(encoding="utf-8")
 _plain = lambda value: value if isinstance(value, Markup) else Markup(markdown.escape(str(value)))  # noqa: E731
 PARTS: Any = jinja2.Environment(autoescape=True, finalize=_plain).from_string(_SOURCE).module
 
-MARKDOWN_CHARACTERS = 500_000
-"""Of the newest text in a chat. Older text is shown plain, so that no chat takes long to draw."""
+DRAWING_SECONDS = 1.5
+LONGEST_MARKDOWN = 100_000
+"""A chat is drawn from its newest message back. Past either limit, text is shown plain."""
 ENDINGS = {
     "length": "Cut off at the length limit.",
     "stopped": "Stopped.",
@@ -69,7 +71,7 @@ class Transcript:
     def __init__(self, chat: ChatRecord, visitor: str, can: Collection[str], token_view: bool) -> None:
         self._chat, self._visitor, self._can, self._token_view = chat, visitor, can, token_view
         self._growing: defaultdict[tuple[str, str], markdown.Growing] = defaultdict(markdown.Growing)
-        self._budget = MARKDOWN_CHARACTERS
+        self._deadline = math.inf
 
     def history(self, end: str | None, dropped: int | None = None) -> Shown:
         """The branch up to `end`. Its first `dropped` messages, by default as for its last reply, are marked unseen."""
@@ -80,7 +82,7 @@ class Transcript:
             dropped = next((node.stats.dropped_messages for node in reversed(path) if node.stats), 0)
         said = [at for at, node in enumerate(path) if node.content()]
         first_seen = said[dropped] if 0 < dropped < len(said) else 0
-        self._budget, shown = MARKDOWN_CHARACTERS, []
+        self._deadline, shown = time.thread_time() + DRAWING_SECONDS, []
         for at, node in reversed(list(enumerate(path))):
             if node.role == "user":
                 html = str(PARTS.question(node, children[node.parent]))
@@ -124,13 +126,12 @@ class Transcript:
             return str(PARTS.completion(prompt, node.text))
         parts = split_reasoning(node.text)
         fold = str(PARTS.reasoning(self._markdown(parts.reasoning), False)) if parts.reasoning else ""
-        if node.settings.get("schema") and parts.answer:
+        if node.settings.get("schema") and parts.answer and time.thread_time() < self._deadline:
             return fold + _prose(markdown.code_block(parts.answer, "json"))
         return fold + _prose(self._markdown(parts.answer))
 
     def _markdown(self, text: str) -> str:
-        self._budget -= len(text)
-        if self._budget < 0:
+        if len(text) > LONGEST_MARKDOWN or time.thread_time() > self._deadline:
             return f'<p class="unformatted">{markdown.escape(text)}</p>'
         return _remembered(self._visitor, text) if len(text) < 10_000 else markdown.render(text)
 

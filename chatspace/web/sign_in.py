@@ -4,7 +4,6 @@ import base64
 import contextlib
 import secrets
 import time
-from collections import Counter
 from pathlib import Path
 from urllib.parse import parse_qsl
 
@@ -42,7 +41,7 @@ class SignIn:
         ]
         self._session = secrets.token_urlsafe()
         self._minute = 0
-        self._wrong: Counter[str] = Counter()
+        self._wrong: dict[str, set[int]] = {}  # distinct tries, so that a script with an old key locks nobody out
 
     async def refuse(self, request: Request) -> Response | None:
         """The response to give in place of the route's own, if any."""
@@ -58,11 +57,12 @@ class SignIn:
             given = [form.get("password", "").strip(), f"{form.get('username')}:{form.get('password')}".strip()]
         address = Service.visitor(request).address
         if self._minute != (minute := int(time.monotonic() / 60)):
-            self._minute, self._wrong = minute, Counter()
-        if given and self._wrong[address] >= limits.WRONG_CREDENTIALS_PER_MINUTE:
+            self._minute, self._wrong = minute, {}
+        if given and len(self._wrong.get(address, ())) >= limits.WRONG_CREDENTIALS_PER_MINUTE:
             return self._ask(request, 429, "Too many wrong tries. Wait a minute.", {"Retry-After": "60"})
         if not any(_same(text, credential) for text in given for credential in self._credentials):
-            self._wrong[address] += bool(given)
+            if given:
+                self._wrong.setdefault(address, set()).add(hash(tuple(given)))
             problem = "That isn't right." if signing_in else ""
             return self._ask(request, 401, problem, {"WWW-Authenticate": "Bearer"})
         if not signing_in:

@@ -1,5 +1,6 @@
 """Checking messages, and reshaping them for templates that take only some shapes."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,6 +23,13 @@ def check_messages(messages: Sequence[Any]) -> None:
         content = message.get("content")
         if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
             raise InvalidRequest(f"{place} needs text as its content.", f"{place}.content")
+        calls = message.get("tool_calls") or []
+        if not isinstance(calls, list | tuple) or not all(map(_is_call, calls)):
+            raise InvalidRequest(f"{place}: each tool call needs a function with a name.", f"{place}.tool_calls")
+
+
+def _is_call(call: Any) -> bool:
+    return isinstance(call, Mapping) and isinstance(call.get("function"), Mapping) and "name" in call["function"]
 
 
 def text_of(content: Any) -> Any:
@@ -51,7 +59,7 @@ def for_template(message: Message) -> dict[str, Any]:
 
 def _with_parsed_arguments(function: Mapping[str, Any]) -> Mapping[str, Any]:
     try:
-        return {**function, "arguments": json.loads(function["arguments"] or "{}")}
+        return {**function, "arguments": json.loads(function.get("arguments") or "{}")}
     except (TypeError, ValueError, RecursionError):  # already an object, or a call that was cut off
         return function
 
@@ -73,6 +81,27 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
         else:
             joined.append(message)
     return joined
+
+
+def strictly(messages: Sequence[Message]) -> list[Message]:
+    """The chat as the fussiest templates want it: one system message, then turns that start with the user's; one
+    call to a turn, with an id of nine characters and no words beside it; and a reasoning field, if only empty."""
+    joined = alternating(messages)
+    head = int(joined[0]["role"] == "system") if joined else 0
+    turns = without_system_role(joined[head:])
+    results = {message.get("tool_call_id"): message for message in turns if message["role"] == "tool"}
+    strict = joined[:head] + [{"role": "user", "content": ""}] * (not turns or turns[0]["role"] != "user")
+    answered = []
+    for message in turns:
+        for call in message.get("tool_calls", ()):
+            short = hashlib.sha256(str(call.get("id")).encode()).hexdigest()[:9]
+            strict.append({"reasoning_content": "", **message, "content": "", "tool_calls": [{**call, "id": short}]})
+            if call.get("id") and (result := results.get(call["id"])):
+                strict.append({**result, "tool_call_id": short})
+                answered.append(call["id"])
+        if "tool_calls" not in message and message.get("tool_call_id") not in answered:
+            strict.append({"reasoning_content": "", **message} if message["role"] == "assistant" else message)
+    return strict
 
 
 def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:

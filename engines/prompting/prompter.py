@@ -13,9 +13,9 @@ from engines.prompting import fitting
 from engines.prompting.control_tokens import SEAM, ControlTokens
 from engines.prompting.formats import Format, choose_template
 from engines.prompting.messages import (
-    alternating,
     check_messages,
     for_template,
+    strictly,
     with_tools_as_text,
     without_system_role,
 )
@@ -98,18 +98,34 @@ class Prompter:
         if not prepared.tokens:
             raise InvalidRequest("The prompt is empty.", "prompt")
         if len(prepared.tokens) >= self.context:
-            raise ContextOverflow(len(prepared.tokens), self.context)
+            raise self._overflow(f"{len(prepared.tokens):,}")
         if max(prepared.tokens) >= self._vocab_size:
             raise InvalidRequest("The text holds a token that the tokenizer has and the model lacks.", "prompt")
         return prepared
+
+    def _overflow(self, tokens: str) -> ContextOverflow:
+        return ContextOverflow(
+            f"This is too long for the model: it takes {tokens} tokens, and the model's context holds "
+            f"{self.context:,}, reply included. Shorten it.",
+            "messages",
+        )
+
+    def _refuse_huge(self, text: str) -> None:
+        """Without the seconds that it takes to count all of it."""
+        enough = max(100_000, 32 * self.context)
+        if len(text) > enough and (tokens := len(self._control.encode(text[:enough]))) > self.context:
+            raise self._overflow(f"over {tokens:,}")
 
     def _prepare_raw(self, prompt: Any) -> Prepared:
         """Text to continue has no template to protect, so its control tokens count as such."""
         if isinstance(prompt, str):
             text = prompt.encode(errors="replace").decode()
+            self._refuse_huge(text)
             tokens, start = self.vocabulary.encode(text), list(self.vocabulary.start_tokens)
             tokens = tokens if tokens[: len(start)] == start else start + tokens
         else:
+            if len(prompt) >= self.context:
+                raise self._overflow(f"{len(prompt):,}")
             self.check_tokens(prompt, "prompt")
             tokens = list(map(int, prompt))
             text = b"".join(map(self.vocabulary.piece, tokens)).decode(errors="replace")
@@ -135,6 +151,7 @@ class Prompter:
             opening = opening_of(text)
             if begun:
                 text, opening = text.removesuffix(opening) + self._space_before_reply(text, begun) + begun, ""
+            self._refuse_huge(text)
             tokens = self._control.encode(text)
             settled = len(tokens) - self._asking - (len(self._control.encode(begun)) if begun else 0)
             spaced = not begun and (self.vocabulary.adds_first_space or isinstance(self._template, Format))
@@ -145,7 +162,7 @@ class Prompter:
         starts = [head] + [at for at in range(head + 1, len(messages)) if messages[at]["role"] == "user"]
         if not chat.drop_old_turns or len(starts) == 1:
             return keeping(head)
-        # Only a chat of more characters than tokens of room is worth measuring before it is tried whole.
+        # Most chats fit, and are spared the measuring of each message.
         if (
             sum(len(message["content"]) for message in messages) < 6 * room
             and len((whole := keeping(head)).tokens) <= room
@@ -170,8 +187,6 @@ class Prompter:
             messages = without_system_role(messages)
         try:
             return self._template.render(messages, tools, chat.template_options)
-        except InvalidRequest:  # templates may insist on one system message, strict turns, or a reasoning field
-            head = int(messages[0]["role"] == "system")
-            strict = alternating(messages)[:head] + without_system_role(alternating(messages)[head:])
-            strict = [{"reasoning_content": "", **m} if m["role"] == "assistant" else m for m in strict]
-            return self._template.render(strict, tools, chat.template_options)
+        except InvalidRequest:
+            tools = [{**tool, "function": {"description": "", **tool.get("function", {})}} for tool in tools]
+            return self._template.render(strictly(messages), tools, chat.template_options)

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from engines.errors import ChatspaceError, EngineError
 from engines.runtime.backend import Backend, Feed
@@ -50,23 +50,27 @@ class Scheduler:
 
     def step(self) -> None:
         """Run the model once. If it fails, so do the requests in this step, and no others."""
-        plan: dict[Request, Feed] = {}
-        running: list[Request] = []
-        try:
+        with self._failing(self.requests):
             running = self._admit()
-            self._plan(running, plan)
-            if plan:
-                self._slots.make_room(sum(map(self._bytes, running)))
-                self._run(plan)
+            running_bytes = sum(map(self._bytes, running))
+            if plan := self._plan(running, running_bytes):
+                self._slots.make_room(running_bytes)
+                with self._failing(plan):
+                    self._run(plan)
+        self._retire()
+
+    @contextlib.contextmanager
+    def _failing(self, requests: Iterable[Request]) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             log.exception("The model failed")
-            for request in plan or running or self.requests:
+            for request in requests:
                 request.fail(EngineError(f"The model failed: {type(error).__name__}: {error}"))
                 slot, request.slot = request.slot, None
                 if slot is not None:
                     with contextlib.suppress(Exception):
                         self._slots.discard(slot)
-        self._retire()
 
     def _retire(self) -> None:
         for request in [request for request in self.requests if request.over]:
@@ -106,7 +110,8 @@ class Scheduler:
     def _unread(self, request: Request) -> int:
         return len(request.tokens) - (0 if request.slot is None else self._slots.length(request.slot))
 
-    def _plan(self, running: list[Request], plan: dict[Request, Feed]) -> None:
+    def _plan(self, running: list[Request], running_bytes: int) -> dict[Request, Feed]:
+        plan = {}
         writers = [request for request in running if request.slot is not None and self._unread(request) == 1]
         for request in writers:
             assert request.slot is not None
@@ -115,7 +120,7 @@ class Scheduler:
             plan[request] = Feed(request.slot, [request.tokens[-1], *draft], 1 + len(draft))
         readers = [request for request in running if request not in plan]
         if not readers:
-            return
+            return plan
         room = self.backend.chunk_tokens
         if writers:
             room = min(room, max(self.backend.smallest_chunk, int(PAUSE_SECONDS / self._seconds_per_token)))
@@ -125,12 +130,14 @@ class Scheduler:
         for request in sorted(readers, key=lambda request: self._unread(request) * load[request.visitor.address]):
             kept = 0 if request is first else kept
             if room > kept:
-                plan[request] = self._read(request, room - kept)
-                room -= len(plan[request].tokens)
+                with self._failing([request]):
+                    plan[request] = self._read(request, room - kept, running_bytes)
+                    room -= len(plan[request].tokens)
+        return plan
 
-    def _read(self, request: Request, room: int) -> Feed:
+    def _read(self, request: Request, room: int, running_bytes: int) -> Feed:
         if request.slot is None:  # not sooner, so that it can copy what the requests ahead of it have read
-            self._slots.acquire(request)
+            self._slots.acquire(request, running_bytes)
             if not request.written:
                 request.cached_tokens = len(request.tokens) - self._unread(request)
         assert request.slot is not None

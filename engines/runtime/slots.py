@@ -1,5 +1,6 @@
 """What each of the back end's slots holds, for whom, and which to reuse or give up."""
 
+import math
 import time
 from array import array
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ class Slots:
     def length(self, slot: int) -> int:
         return len(self._slots[slot].tokens)
 
-    def acquire(self, request: Request) -> None:
+    def acquire(self, request: Request, running_bytes: int) -> None:
         """Give `request` a slot that holds as much of its start as possible, short of the last token."""
         source, length = self._best_source(request)
         own = source in self._idle and self._slots[source].owner == request.visitor
@@ -51,11 +52,12 @@ class Slots:
                 self.discard(next(slot for slot in self._idle if slot != source))
             request.slot = slot = self._free.pop()
             self._slots[slot] = Slot(request.visitor, request.prompt.settled)
-            copied = self._backend.copy(source, slot, length) if length else 0
+            fits = length and self.make_room(running_bytes, spare=source)
+            copied = self._backend.copy(source, slot, length) if fits else 0
             self.extend(slot, request.tokens[:copied])
             if copied or not own or 2 * length < self.length(source):
                 return
-            self.discard(slot)  # the back end can't copy, and taking over the source saves more than it loses
+            self.discard(slot)  # there is no copy, and taking over the source saves more than it loses
         request.slot = source
         self._idle_bytes -= self._idle.pop(source)[0]
         self._slots[source].settled = request.prompt.settled
@@ -90,10 +92,11 @@ class Slots:
         self._free.append(slot)
         self._backend.rewind(slot, 0)
 
-    def make_room(self, running_bytes: int) -> None:
-        while self._idle:
-            slot, (_, since) = next(iter(self._idle.items()))
-            stale = self._idle_bytes > self.budget.resting and time.monotonic() - since > RESTING_AFTER_SECONDS
-            if not stale and self._idle_bytes + running_bytes <= self.budget.total:
-                return
+    def make_room(self, running_bytes: int, spare: int | None = None) -> bool:
+        """Drop warm slots other than `spare`, and say whether all that is left fits."""
+        while (slot := next((slot for slot in self._idle if slot != spare), None)) is not None:
+            resting = time.monotonic() - self._idle[slot][1] > RESTING_AFTER_SECONDS
+            if self._idle_bytes <= min(self.budget.total - running_bytes, self.budget.resting if resting else math.inf):
+                break
             self.discard(slot)
+        return self._idle_bytes + running_bytes <= self.budget.total

@@ -75,6 +75,20 @@ def test_bad_rows_get_errors_in_their_place_and_the_rest_go_on(tmp_path):
     assert failed == 4 and results[0]["input"]["id"] == 7
 
 
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ('1\t"Hamlet" is by whom?', '"Hamlet" is by whom?'),
+        ('1\t"    indented"', "    indented"),
+        ('1\t"a, b"  ', "a, b"),
+        ("1\tConvert 5€ to dollars", "Convert 5€ to dollars"),
+    ],
+)
+def test_a_cell_keeps_its_text(tmp_path, row, prompt):
+    (source := tmp_path / "in.tsv").write_bytes(f"id\tprompt\n{row}\n".encode())
+    assert read_rows(source)[0].messages(None)[0]["content"] == prompt
+
+
 def test_a_stray_quote_costs_one_row(tmp_path):
     (source := tmp_path / "in.csv").write_text('id,prompt\n1,"say two\nlines"\n2,"say open\n3,say a, b\n4,say d\n')
     assert [(result["line"], result.get("reply")) for result in run(source)[1]] == [

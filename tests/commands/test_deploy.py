@@ -56,6 +56,13 @@ def test_an_update_replaces_old_files_and_settings_and_keeps_the_password(hub):
     assert b"torch==2.13.0" in space.files["requirements.txt"]
 
 
+def test_an_update_can_leave_a_remote_server(hub):
+    run("--base-url", "http://127.0.0.1:1/v1")
+    assert list(hub.repos["owner/demo"].secrets) == ["CHATSPACE_BASE_URL"]
+    run()
+    assert not hub.repos["owner/demo"].secrets
+
+
 def test_someone_elses_space_needs_force(hub):
     hub.repos["owner/demo"] = space = Repo({"app.py": b"theirs"})
     with pytest.raises(SystemExit, match="--force"):

@@ -14,23 +14,28 @@ pytestmark = pytest.mark.slow
 
 
 def fine_tune(tmp_path, base_name, **lora):
-    model = tiny_model(tmp_path / "base")
+    model = tiny_model(tmp_path / "base", tie_word_embeddings="target_modules" in lora)
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "TUNED {{ messages[-1].content }}"
-    if "modules_to_save" in lora:
+    if lora:
         model.resize_token_embeddings(330, mean_resizing=False)
-    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", r=4, **lora)).eval()
+    tuned = peft.get_peft_model(model, peft.LoraConfig(**{"target_modules": "all-linear", "r": 4, **lora})).eval()
     for name, parameter in tuned.named_parameters():
         if "lora_B" in name or "modules_to_save" in name:
             parameter.data.normal_(0, 0.1)
     tuned.peft_config["default"].base_model_name_or_path = base_name
-    tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers="target_modules" in lora)
     tokenizer.save_pretrained(tmp_path / "adapter")
     return tuned
 
 
 @pytest.mark.parametrize(
-    "lora", [{}, {"use_dora": True, "use_rslora": True, "modules_to_save": ["embed_tokens", "lm_head"]}]
+    "lora",
+    [
+        {},
+        {"use_dora": True, "use_rslora": True, "modules_to_save": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["v_proj", "lm_head"]},
+    ],
 )
 def test_an_adapter_fetches_its_base_and_agrees_with_peft(lora, tmp_path, hub):
     tuned = fine_tune(tmp_path, "maker/base", **lora)
@@ -54,6 +59,13 @@ def test_an_adapter_fetches_its_base_and_agrees_with_peft(lora, tmp_path, hub):
         assert [token.logprob for token in top] == pytest.approx(best(tuned), abs=tolerance)
         with tuned.disable_adapter():
             assert [token.logprob for token in top] != pytest.approx(best(tuned), abs=0.15)
+
+
+def test_an_adapter_that_does_not_fit_its_base_is_refused(tmp_path):
+    fine_tune(tmp_path, str(tmp_path / "other"))
+    tiny_model(tmp_path / "other", num_hidden_layers=1)
+    with pytest.raises(LoadError, match=r"no place for the adapter's .*layers\.1"):
+        chatspace.load(tmp_path / "adapter")
 
 
 def test_a_four_bit_base_is_asked_to_be_replaced(tmp_path, hub, monkeypatch):

@@ -2,7 +2,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save
@@ -20,7 +20,7 @@ NEEDED = {"model.safetensors": WEIGHTS, "config.json": b"{}", "tokenizer.json": 
 CLUTTER = ["onnx/model.onnx", "pytorch_model.bin", "consolidated.safetensors", "trainer_state.json", "own.py", "a.gguf"]
 SHARDS = [f"Q8_0/m-Q8_0-0000{n}-of-00003.gguf" for n in (1, 2, 3)]
 QUANTS = ["Q2_K", "Q3_K_M", "Q4_0", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "Q6_K_L", "BF16"]
-GGUFS = [*(f"m-{quant}.gguf" for quant in QUANTS), *SHARDS, "mmproj-Q8_0.gguf", "config.json"]
+GGUFS = [*(f"m-{quant}.gguf" for quant in QUANTS), *SHARDS, "mmproj-Q8_0.gguf", "mtp-Q8_0.gguf", "config.json"]
 
 
 def get(model, revision=None, report=print):
@@ -44,6 +44,13 @@ def test_a_cached_model_starts_without_a_request(hub):
 def test_a_download_that_was_cut_short_is_completed(hub):
     hub.repos["a/model"] = Repo(NEEDED)
     (get("a/model").folder / "chat_template.jinja").unlink()
+    assert (get("a/model").folder / "chat_template.jinja").exists()
+
+
+def test_files_that_another_program_fetched_are_not_taken_for_the_whole_model(hub):
+    hub.repos["a/model"] = Repo(NEEDED)
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download("a/model", name)
     assert (get("a/model").folder / "chat_template.jinja").exists()
 
 

@@ -11,7 +11,7 @@ import chatspace
 from chatspace import ChatspaceError, Conversation, Sampling, Visitor
 from engines import remote
 from engines.reasoning import split_reasoning
-from tests.fakes import until, user
+from tests.fakes import assistant, system, until, user
 from tests.stand_in_hub import serving
 
 KEY = "sk-very-secret"
@@ -25,6 +25,8 @@ def event(delta, finish=None):
 async def upstream(request: Request):
     seen.update(body=await request.json(), key=request.headers["authorization"], closed=False)
     order = seen["body"]["messages"][-1]["content"]
+    if len(seen["body"]["messages"]) > 8:
+        return JSONResponse({"error": {"message": "This model's maximum context length is 99 tokens."}}, 400)
     if order.isdigit():
         return JSONResponse({"error": {"message": f"trouble with {KEY}"}}, int(order))
 
@@ -66,6 +68,14 @@ def test_settings_tools_and_reasoning_pass_through(engine):
     body = seen["body"]
     assert (body["model"], body["top_k"], body["stop"], body["tools"]) == ("their-model", 5, ["x"], chat.tools)
     assert "min_p" not in body and "192.0.2.7" not in json.dumps(body) and seen["key"] == f"Bearer {KEY}"
+
+
+def test_old_turns_are_left_out_when_the_server_finds_a_chat_too_long(engine):
+    chat = [system("Stay."), *[user("q"), assistant("a")] * 7, user("last")]
+    assert engine.generate(chat).dropped_messages == 8
+    assert seen["body"]["messages"] == [chat[0], *chat[9:]]
+    with pytest.raises(chatspace.ContextOverflow):
+        engine.generate(Conversation(chat, drop_old_turns=False))
 
 
 def test_stopping_closes_the_upstream_request(url):

@@ -136,4 +136,9 @@ def test_signing_in_from_a_frame_goes_through_the_direct_address(visit, settings
                 expect(tab.page.get_by_role("alert")).to_have_text("That isn't right.")
         tab.ready().send("say in")
         expect(tab.replies).to_have_text("in")
+        tab.page.context.clear_cookies()  # as after a restart
+        tab.box.fill("still there?")
+        tab["#send"].click()
+        expect(tab["#notice"]).to_contain_text("sign in again")
+        expect(tab.box).to_have_value("still there?")
         tab.page.close()

@@ -123,6 +123,12 @@ def pdf(text, password=None):
     return out.getvalue()
 
 
+def test_a_pdf_that_takes_too_long_is_given_up(monkeypatch):
+    monkeypatch.setattr("chatspace.limits.PDF_SECONDS", 0.001)
+    with pytest.raises(InvalidRequest, match="longer than the limit"):
+        read_attachment("a.pdf", pdf("Hello"), puppet())
+
+
 def test_attachments_are_read_with_their_cost():
     assert read_attachment("a.pdf", pdf("Hello there"), puppet()).model_dump() == {
         "name": "a.pdf",

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.servers import free_port, running
-from chatspace.records import ChatRecord, export
+from chatspace.records import ChatRecord, Node, export
 from tests.fakes import assistant, system, until, user
 
 pytestmark = pytest.mark.slow
@@ -49,6 +49,10 @@ def test_browsers_see_nothing_of_each_other_and_tabs_overwrite_nothing(tab, visi
     titles(second).click()
     expect(second.questions).to_have_text(["shared"])
     tab.send("from the first tab")
+    second.set("#temperature", 1.5)  # which saves a chat that is by now out of date
+    until(lambda: json.loads(tab.download("Export all"))["chats"][0]["settings"])
+    tab.reload()
+    expect(tab.questions).to_have_count(2)
     second.send("from the second tab")
     second.reload()
     expect(second.questions).to_have_text(["shared", "from the second tab"])
@@ -116,6 +120,16 @@ def test_chats_move_whole_to_another_browser(tab, visit):
         expect(other["#notice"]).to_contain_text("Imported 2 chats")
         other.press("Dismiss")
     assert json.loads(other.download("Export all")) == json.loads(everything)
+
+
+def test_a_newer_export_of_a_chat_shows_its_new_turns(tab):
+    chat = ChatRecord.from_messages([user("one"), assistant("1")])
+    tab.give_file("#import-file", "old.json", export([chat]))
+    expect(tab.questions).to_have_text(["one"])
+    chat.add(Node(parent=chat.head, role="user", text="two"))
+    chat.updated += 1
+    tab.give_file("#import-file", "new.json", export([chat]))
+    expect(tab.questions).to_have_text(["one", "two"])
 
 
 def test_a_bad_file_changes_nothing(tab):

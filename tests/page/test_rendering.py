@@ -113,6 +113,11 @@ def test_a_formula_is_marked_for_typesetting_but_not_in_code(text, mark):
     assert mark not in render(f"`{text}`\n\n~~~\n{text}\n~~~")
 
 
+def test_a_wide_table_head_over_many_lines_does_not_blow_up():
+    text = ("|a" * 300 + "|\n" + "|-" * 300 + "|\n" + "x\n" * 200 + "\n") * 10
+    assert len(render(text)) < 10 * len(text) and "<td>x</td>" in render("|a|b|\n|-|-|\nx")
+
+
 def test_tokens_line_up_with_the_text():
     pieces = [b" a", "🦙".encode()[:2], "🦙".encode()[2:], b" bEN", b"D"]
     logprobs = [TokenLogprob(piece, -1, (TokenLogprob(b"z", -2), TokenLogprob(b"\xf0", -3))) for piece in pieces]

@@ -50,9 +50,18 @@ def test_a_chat_goes_on_after_a_reply_that_never_began():
     assert text([user("One"), user("Two")], STRICT) == "[user]One\n\nTwo"
 
 
+def test_a_chat_may_open_with_a_greeting():
+    assert text([assistant("Hello"), user("Hi")], STRICT) == "[user][assistant]Hello[user]Hi"
+
+
+def test_a_huge_message_is_refused_without_being_counted():
+    with pytest.raises(ContextOverflow, match="over 131,"):
+        text([user("x" * 10**6)])
+
+
 def test_a_templates_own_refusal_is_passed_on():
-    with pytest.raises(InvalidRequest, match="Roles must alternate"):
-        text([assistant("Hello"), user("Hi")], STRICT)
+    with pytest.raises(InvalidRequest, match="No shouting"):
+        text([user("HI")], "{{ raise_exception('No shouting') if messages[0].content == 'HI' }}" + CHATML)
 
 
 @given(st.lists(st.sampled_from([*SPECIAL, "<", "|>", "system\n", "{{ 7*7 }}", "{prompt}", "é"]), min_size=1))
@@ -143,7 +152,13 @@ def test_a_broken_or_prying_template_is_refused_at_the_start(template):
 
 
 @pytest.mark.parametrize(
-    "message", [{"role": "robot", "content": "x"}, {"role": "user"}, {"role": "user", "content": 5}]
+    "message",
+    [
+        {"role": "robot", "content": "x"},
+        {"role": "user"},
+        {"role": "user", "content": 5},
+        {"role": "assistant", "tool_calls": [{"name": "f"}]},
+    ],
 )
 def test_a_bad_message_is_named(message):
     with pytest.raises(InvalidRequest, match=r"messages\[1\]"):

@@ -6,6 +6,7 @@ import pytest
 import transformers
 from tokenizers import AddedToken
 
+from engines.contract import Conversation
 from engines.options import EngineOptions
 from engines.prompting.prompter import Prompter
 from engines.prompting.vocabulary import describe_tokenizer, read_vocabulary
@@ -46,6 +47,29 @@ def test_real_templates_render_as_in_transformers_and_keep_typed_control_tokens_
         agreed.append(path.stem)
     print(f"{len(agreed)} templates agree; transformers itself refuses {refused}")
     assert (len(agreed), len(refused)) == (72, 10)  # those ten are for speech, translation or tools alone
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "openai-gpt-oss-120b",
+        "mistralai-Mistral-Nemo-Instruct-2407",
+        "meta-llama-Llama-3.1-8B-Instruct",
+        "Qwen-Qwen3-0.6B",
+    ],
+)
+def test_fussy_templates_take_the_tool_calls_that_clients_send(llama_models, name):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = (llama_models / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    calls = [
+        {"id": f"call_{n}", "type": "function", "function": {"name": "f", "arguments": f'{{"a": "asked{n}"}}'}}
+        for n in (1, 2)
+    ]
+    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f"found{n}"} for n in (1, 2)]
+    messages = [system("S"), user("Q"), {**assistant("<think>hm</think>Let me see."), "tool_calls": calls}, *results]
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}]
+    text = prompter_for(tokenizer).prepare(Conversation(messages, tools), 9).text
+    assert all(word in text for word in ("asked1", "asked2", "found1", "found2"))
 
 
 @pytest.fixture(scope="module", params=["transformers", "llama.cpp"])

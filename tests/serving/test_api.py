@@ -173,6 +173,8 @@ def schema(body):
         ({"audio": {"voice": "a"}}, "audio"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"messages": []}, "messages"),
+        ({"messages": [{**user("a"), "images": ["AAAA"]}]}, "messages[0].images"),
+        ({"logit_bias": dict.fromkeys(range(9000), "x")}, "logit_bias"),
         ({"messages": [user("a")] * 2001}, "messages"),
         ({"messages": [user("a" * 2_000_001)]}, "messages"),
         ({"messages": [user([{"type": "image_url", "image_url": {"url": "data:,"}}])]}, "messages[0].content"),

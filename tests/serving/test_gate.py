@@ -75,6 +75,7 @@ def test_gradio_client_sees_only_chat_and_streams_it(unlocked):
 def test_guessing_is_slowed_down(monkeypatch):
     monkeypatch.setattr("chatspace.limits.WRONG_CREDENTIALS_PER_MINUTE", 2)
     with serving_app(api_key="the-key") as server:
+        assert {ask(server, authorization="Bearer an-old-key").status_code for _ in range(6)} == {401}
         assert 429 in [ask(server, authorization=f"Bearer {guess}").status_code for guess in range(6)]
 
 

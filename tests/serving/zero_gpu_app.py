@@ -7,6 +7,8 @@ import sys
 import torch
 
 torch.version.cuda = torch.version.cuda or "12.8"  # `spaces` expects a CUDA build
+torch.cuda._is_in_bad_fork = bool  # false, and unlike the CPU build's lambda it can be pickled
+torch._C._cuda_init = getattr(torch._C, "_cuda_init", None)
 
 import spaces.zero.torch as gpu  # noqa: E402
 from spaces.zero.torch import patching  # noqa: E402

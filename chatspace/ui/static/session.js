@@ -6,6 +6,7 @@ import * as store from "./store.js";
 const SAVE_EVERY_MS = 1000;
 const STOP_WITHIN_MS = 5000;
 const SILENT_SECONDS = 6; // the server sends news every second
+const SECONDS_TO_SEND = 60;
 const REPLIES_WITH_TOKENS = 20; // the rest keep theirs in the store, but aren't sent with them
 const WRITES = ["send", "retry", "edit", "continue", "pick"];
 
@@ -57,20 +58,22 @@ async function run(action, onTaken) {
   if (writes) notify(), emit("writing");
   document.body.classList.toggle("writing", writes);
   const own = { id: newId(), action, onTaken, taken: false, heard: false, silent: 0 };
-  // Gradio reports nothing when a stream breaks off. A hidden tab may get no news, so that time doesn't count.
+  // Gradio reports nothing when a request is refused or a stream breaks off. Time in a hidden tab doesn't count.
   const watchdog = setInterval(() => {
-    own.silent += own.heard && !document.hidden;
-    if (own.silent > SILENT_SECONDS) stop(), own.resolve(own.last ?? null);
+    own.silent += !document.hidden;
+    if (!own.heard) post("ping", {}).catch((error) => own.resolve({ unsent: error.message }));
+    if (own.silent > (own.heard ? SILENT_SECONDS : SECONDS_TO_SEND)) stop(), own.resolve(own.last ?? null);
   }, 1000);
   const news = await new Promise((resolve) => {
     running = Object.assign(own, { resolve });
-    trigger("submit");
+    if (new Blob([toJson(toJson([slim(), action]))]).size < (session.about?.limits.body ?? Infinity) - 4096) trigger("submit");
+    else resolve({ error: "This chat or message is too large to send. Export the chat, and start a new one." });
   });
   clearInterval(watchdog);
   running = null;
   document.body.classList.remove("writing", "stopping");
   if (news?.error) notify(news.error);
-  if (!news) reportLoss(own);
+  if (!news || news.unsent) reportLoss(own, news?.unsent ?? UNREACHABLE);
   if (own.taken && action.do !== "show") await save();
   emit("changed");
   return own.taken;
@@ -83,10 +86,10 @@ async function resume() {
   if (!leaving) remember("sessionStorage", "resume", null);
 }
 
-function reportLoss({ taken, action }) {
+function reportLoss({ taken, action }, cause) {
   if (taken) notify("The connection was lost before the reply was finished.", "Continue", resume);
-  else if (action.do === "send") notify(`${UNREACHABLE} Your message is still in the box.`);
-  else notify(UNREACHABLE, "Try again", () => act(action));
+  else if (action.do === "send") notify(`${cause} Your message is still in the box.`);
+  else notify(cause, "Try again", () => act(action));
 }
 
 function take(news) {
@@ -132,6 +135,7 @@ export function open(id) {
   stop();
   return inTurn(async () => {
     const stored = id && (await store.get(id).catch(() => null));
+    if (stored) store.noteSaved(stored);
     session.chat = stored || blank({ ...session.chat.settings });
     const unsaved = recall("sessionStorage", "unsaved");
     remember("sessionStorage", "unsaved", null);

@@ -52,33 +52,40 @@ function announce() {
   channel.onmessage();
 }
 
-/** Both tabs' messages. Where two tabs continued one reply differently, each version becomes a branch. */
-function merged(ours, stored, shared) {
+/**
+ * Both tabs' messages. Where two tabs continued one reply differently, each version becomes a branch.
+ * `before` is the chat as this tab last read or saved it: what it hasn't changed since is left to the other tab.
+ */
+function merged(ours, stored, before) {
   if (!stored) return ours;
   const nodes = new Map(stored.nodes.map((node) => [node.id, node]));
   for (const node of ours.nodes) {
     const theirs = nodes.get(node.id);
-    const untouched = !theirs || shared?.get(node.id) === theirs.text || node.text.startsWith(theirs.text);
+    const untouched = !theirs || before?.texts.get(node.id) === theirs.text || node.text.startsWith(theirs.text);
     if (untouched) nodes.set(node.id, { ...node, rating: node.rating ?? theirs?.rating ?? null });
     else if (!theirs.text.startsWith(node.text)) {
       const twin = { ...theirs, id: newId() };
       nodes.set(node.id, node).set(twin.id, twin);
     }
   }
-  return { ...ours, title: stored.title || ours.title, nodes: [...nodes.values()] };
+  const moved = before ? before.head !== ours.head || before.updated !== ours.updated : ours.updated >= stored.updated;
+  const { head, compared, updated } = moved ? ours : stored;
+  return { ...ours, head, compared, updated, title: stored.title || ours.title, nodes: [...nodes.values()] };
 }
 
-const written = new WeakMap(); // chat: the text of each message when this tab last saved it
+const written = new WeakMap();
+const stateOf = ({ head, updated, nodes }) => ({ head, updated, texts: new Map(nodes.map((node) => [node.id, node.text])) });
+export const noteSaved = (chat) => written.set(chat, stateOf(chat));
 
 export async function save(chat, { quietly = false } = {}) {
-  let texts;
+  let state;
   await transact("readwrite", (_, update) =>
     update(chat.id, (stored) => {
-      texts = new Map(chat.nodes.map((node) => [node.id, node.text]));
+      state = stateOf(chat);
       return merged(chat, stored, written.get(chat));
     }),
   );
-  written.set(chat, texts);
+  written.set(chat, state);
   if (!quietly) announce();
 }
 
