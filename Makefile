@@ -20,7 +20,8 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# On Linux, PyPI's torch brings gigabytes of CUDA. Without a GPU, try the CPU build first.
+# On Linux, PyPI's torch brings gigabytes of CUDA. Without a GPU, try the CPU build first, unless pip has been
+# given a folder of wheels.
 CPU_INDEX := $(if $(shell command -v nvidia-smi)$(PIP_FIND_LINKS),,--index-url https://download.pytorch.org/whl/cpu)
 define environment
 	$(PYTHON) -m venv $(1)

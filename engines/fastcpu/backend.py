@@ -19,7 +19,7 @@ from engines.machine import require_memory, usable_cores
 from engines.options import EngineOptions, Report
 from engines.prompting.vocabulary import read_vocabulary
 from engines.runtime.backend import Backend, Feed, Logits
-from engines.runtime.sampler import log_softmax
+from engines.runtime.sampler import log_total
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 LARGEST_KL = 0.01
@@ -27,8 +27,12 @@ LARGEST_KL = 0.01
 
 def mean_kl(reference: Logits, logits: Logits) -> float:
     """The mean KL divergence of each row of `logits` from the same row of `reference`."""
-    pairs = ((log_softmax(np.float32(p)), log_softmax(q)) for p, q in zip(reference, logits, strict=True))  # type: ignore[arg-type]
-    return float(np.mean([(np.exp(p) * (p - q)).sum() for p, q in pairs]))
+    divergences = []
+    for row, ours in zip(reference, logits, strict=True):
+        exact = row.astype(np.float32)
+        p, q = exact - log_total(exact), ours - log_total(ours)
+        divergences.append((np.exp(p) * (p - q)).sum())
+    return float(np.mean(divergences))
 
 
 def packed_folder(source: Source, report: Report) -> Path:

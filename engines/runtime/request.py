@@ -12,7 +12,7 @@ from engines.reasoning import closer_of
 from engines.reply import FinishReason, Reply, TokenLogprob
 from engines.runtime.backend import Logits
 from engines.runtime.drafts import Drafter
-from engines.runtime.sampler import Sampler, largest, log_softmax
+from engines.runtime.sampler import Sampler, largest, log_total
 from engines.runtime.text_stream import TextStream
 from engines.sampling import Sampling
 
@@ -74,7 +74,6 @@ class Request:
         return right
 
     def _write(self, logits: Logits) -> int:
-        logprobs = log_softmax(logits) if self._sampling.logprobs else None
         if self._reasoning_ends and self._reasoning_ends in self._text.text:
             self._reasoning_ends = ""
         constraint = None if self._reasoning_ends else self._constraint  # a schema binds the answer alone
@@ -86,17 +85,20 @@ class Request:
         if constraint:
             constraint.add(token)
         self.drafter.add(token)
-        piece = self._prompter.vocabulary.piece
-        if logprobs is not None:
-            others = largest(logprobs, self._sampling.top_logprobs) if self._sampling.top_logprobs else ()
-            top = tuple(TokenLogprob(piece(other), float(logprobs[other])) for other in others)
-            self._logprobs.append(TokenLogprob(piece(token), float(logprobs[token]), top))
-        self._text.add(piece(token))
+        if self._sampling.logprobs:
+            self._logprobs.append(self._score(token, logits))
+        self._text.add(self._prompter.vocabulary.piece(token))
         if self._text.stopped:
             self._finish("stop")
         elif len(self.tokens) >= self.limit:
             self._finish("length")
         return token
+
+    def _score(self, token: int, logits: Logits) -> TokenLogprob:
+        tokens = [token, *(largest(logits, count).tolist() if (count := self._sampling.top_logprobs) else ())]
+        logprobs = (logits[tokens] - log_total(logits)).tolist()
+        chosen, *top = map(TokenLogprob, map(self._prompter.vocabulary.piece, tokens), logprobs)
+        return chosen._replace(top=tuple(top))
 
     def _finish(self, reason: FinishReason) -> None:
         self._text.finish()

@@ -1,5 +1,6 @@
 """From one row of logits to the next token."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -25,11 +26,16 @@ class Sampler:
         self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
         self._uses: Counter[int] = Counter()
         self._penalties: Logits | None = None
+        self._adjusts = sampling.repetition_penalty != 1 or any(
+            (sampling.presence_penalty, sampling.frequency_penalty, sampling.logit_bias)
+        )
         self._greedy = sampling.temperature < GREEDY_BELOW or sampling.top_p == 0 or sampling.top_k == 1
 
     def sample(self, logits: Logits, history: Sequence[int], allowed: NDArray[np.bool_] | None = None) -> int:
-        """`history` is the prompt and the reply so far. `logits` is overwritten."""
-        self._adjust(logits, history)
+        """`history` is the prompt and the reply so far."""
+        if self._adjusts or allowed is not None:
+            logits = logits.copy()
+            self._adjust(logits, history)
         if allowed is not None:
             # Arithmetic, because a masked write mispredicts a branch on every other token.
             logits -= ~allowed * np.float32(1e30)
@@ -108,6 +114,7 @@ def largest(values: Logits, count: int) -> NDArray[np.intp]:
     return places[np.argsort(-values[places], kind="stable")[:count]]
 
 
-def log_softmax(logits: Logits) -> Logits:
+def log_total(logits: Logits) -> float:
+    """What to take from each logit to make it a log-probability."""
     top = logits.max()
-    return logits - (top + np.log(relative_weights(logits, top).sum()))
+    return float(top) + math.log(relative_weights(logits, top).sum())

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from engines.errors import EngineError, InvalidRequest
-from engines.runtime.sampler import Sampler, log_softmax
+from engines.runtime.sampler import Sampler, log_total
 from engines.sampling import Sampling
 
 ODDS = np.float32([0.05, 0.4, 0.2, 0.05, 0.2, 0.1])
@@ -78,4 +78,4 @@ def test_logits_that_are_not_numbers_are_an_error():
 
 
 def test_log_probabilities_are_normalised():
-    assert log_softmax(np.log(ODDS) + 7) == pytest.approx(np.log(ODDS), abs=1e-5)
+    assert log_total(np.log(ODDS) + 7) == pytest.approx(7, abs=1e-5)

@@ -88,6 +88,11 @@ def test_log_probabilities(client, ask):
     assert [(top.token, round(top.logprob)) for top in entries[2].top_logprobs] == [("!", 0), ("Z", -17)]
 
 
+def test_log_probabilities_are_the_models_own(client):
+    [entry] = chat(client, "say a", logprobs=True, logit_bias={"90": 100}, max_tokens=1).choices[0].logprobs.content
+    assert (entry.token, round(entry.logprob)) == ("Z", -17)
+
+
 def test_bias_and_extras_reach_the_sampler(client):
     extras = {"top_k": 1, "min_p": 0.1, "repetition_penalty": 1.1}
     assert (
