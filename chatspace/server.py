@@ -66,6 +66,7 @@ class Server:
                     enable_monitoring=False,
                     mcp_server=False,
                     pwa=False,
+                    state_session_capacity=100,  # each page load costs 70 KB here, and we keep no state in it
                     **options,
                 )
         except OSError:

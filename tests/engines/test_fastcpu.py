@@ -24,7 +24,8 @@ from tests.tiny_models import logits_of, tiny_model
 pytestmark = pytest.mark.slow
 
 TOKENS = random.Random(0).choices(range(320), k=200)
-CLOSE = 0.002
+CLOSE = 0.004
+"""Eight bits put these models at about half of this."""
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED = {"rope_theta": 1e4, "original_max_position_embeddings": 64}
 MODELS = {
