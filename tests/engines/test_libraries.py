@@ -1,5 +1,6 @@
 """transformers, MLX and llama.cpp on model families that differ in their caches."""
 
+import os
 import subprocess
 import sys
 
@@ -112,10 +113,15 @@ def test_gptq_says_how_to_get_a_checkpoint(small_model):
         chatspace.load(small_model, quantize="gptq.int4")
 
 
+@pytest.mark.timeout(1800)  # gptqmodel compiles its kernels the first time
 def test_a_gptq_checkpoint_chats(small_model, tmp_path):
     """In an environment of its own, which `make test` sets up, since gptqmodel pins other versions."""
     command = [f"{sys.prefix}-gptq/bin/python", "-m", "tests.engines.gptq_chat", small_model, tmp_path]
-    assert "gptq.int4" in (output := subprocess.check_output(command, text=True).splitlines()[-1]) and "Paris" in output
+    env = os.environ | {"OMP_NUM_THREADS": "1"}  # quantising is many tiny operations, which threads only slow down
+    assert (
+        "gptq.int4" in (output := subprocess.check_output(command, text=True, env=env).splitlines()[-1])
+        and "Paris" in output
+    )
 
 
 def test_a_repos_own_code_runs_only_when_asked(tmp_path):
