@@ -56,6 +56,20 @@ def tiny_model(folder, kind="llama", *, shard=None, tokenizer_from=None, **field
     )
 
 
+def tiny_multimodal(folder):
+    vision = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 32,
+    }
+    config = transformers.Gemma3Config(
+        text_config=SIZES | {"head_dim": 32}, vision_config=vision, mm_tokens_per_image=4
+    )
+    return save(randomise(transformers.Gemma3ForConditionalGeneration(config)), folder)
+
+
 def save(model, folder, shard=None, tokenizer_from=None):
     model.save_pretrained(folder, max_shard_size=shard or "1GB")
     if tokenizer_from:

@@ -8,7 +8,7 @@ import chatspace
 from chatspace import LoadError, Sampling
 from engines import adapters
 from tests.fakes import user
-from tests.tiny_models import byte_tokenizer, logits_of, tiny_model
+from tests.tiny_models import ONLY_ASCII, byte_tokenizer, greedy_text, logits_of, tiny_model, tiny_multimodal
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +59,16 @@ def test_an_adapter_fetches_its_base_and_agrees_with_peft(lora, tmp_path, hub):
         assert [token.logprob for token in top] == pytest.approx(best(tuned), abs=tolerance)
         with tuned.disable_adapter():
             assert [token.logprob for token in top] != pytest.approx(best(tuned), abs=0.15)
+
+
+def test_an_adapter_trained_on_a_multimodal_checkpoint_is_applied(tmp_path):
+    lora = peft.LoraConfig(target_modules=r".*language_model.*v_proj", init_lora_weights=False, lora_alpha=32)
+    model = tiny_multimodal(tmp_path / "base")
+    base_text = greedy_text(model, chatspace.load(tmp_path / "base"), [user("hello")], 12)
+    peft.get_peft_model(model, lora).save_pretrained(tmp_path / "adapter")
+    engine = chatspace.load(tmp_path / "adapter", base_model=str(tmp_path / "base"), precision="float32")
+    reply = engine.generate([user("hello")], Sampling(temperature=0, max_tokens=12, logit_bias=ONLY_ASCII))
+    assert reply == greedy_text(model, engine, [user("hello")], 12) != base_text
 
 
 def test_an_adapter_that_does_not_fit_its_base_is_refused(tmp_path):

@@ -13,7 +13,7 @@ from benchmarks.models import checkpoint, write_gguf
 from chatspace import LoadError, Sampling, Visitor
 from engines.transformers.passes import Packed
 from tests.fakes import assistant, system, user
-from tests.tiny_models import ONLY_ASCII, SIZES, greedy_text, randomise, save, tiny_model
+from tests.tiny_models import ONLY_ASCII, greedy_text, tiny_model, tiny_multimodal
 
 pytestmark = pytest.mark.slow
 
@@ -62,15 +62,7 @@ def test_transformers_writes_what_generate_writes_through_turns_retries_and_edit
 
 
 def test_the_text_side_of_a_multimodal_checkpoint_chats(tmp_path):
-    vision = {
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "image_size": 32,
-    }
-    config = transformers.Gemma3Config(text_config=SIZES | WINDOWED, vision_config=vision, mm_tokens_per_image=4)
-    model = save(randomise(transformers.Gemma3ForConditionalGeneration(config)), tmp_path)
+    model = tiny_multimodal(tmp_path)
     engine = chatspace.load(tmp_path, precision="float32")
     assert engine.generate(FIRST, GREEDY) == greedy_text(model, engine, FIRST, 12)
 
