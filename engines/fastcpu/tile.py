@@ -47,8 +47,8 @@ def _portable_bytes(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
 
 
 def _avx2_bytes(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
-    """`vpmaddubsw` needs one side unsigned, and saturates on a full byte: so the row's signs move to the columns."""
-    a, b = _split(builder, row, I8), _split(builder, columns, I8)
+    """`vpmaddubsw` needs one side unsigned, and saturates on a full byte: so the columns' signs move to the row."""
+    a, b = _split(builder, columns, I8), _split(builder, row, I8)
     sizes = call(builder, "llvm.abs.v32i8", a.type, a, cgutils.false_bit)
     signed = call(builder, "llvm.x86.avx2.psign.b", a.type, b, a)
     pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), sizes, signed)
