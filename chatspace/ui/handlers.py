@@ -21,7 +21,7 @@ from engines.contract import Engine, Visitor
 from engines.errors import ChatspaceError, InvalidRequest
 from engines.reply import Reply
 
-PACE = Pace(alone=11, shared=22)
+PACE = Pace(alone=12, shared=24)
 PULSE_SECONDS = 1
 """Gradio only notices a closed tab when its handler yields, and the page takes silence for a lost connection."""
 REMEMBERED_STOPS = 4096
