@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import logging
 import sys
 from collections.abc import Callable
@@ -86,8 +87,6 @@ def _refuse(options: EngineOptions, engine: str, allowed: tuple[str, ...]) -> No
 
 def _open_plug_in(options: EngineOptions) -> Engine:
     """A plug-in's constructor gets the options that it names as parameters."""
-    import inspect
-
     module, _, name = options.engine.partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

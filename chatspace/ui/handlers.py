@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from chatspace.records import ID, ChatRecord, Node, Stats, now
+from chatspace.records import ID, ChatRecord, Ending, Node, Stats, now
 from chatspace.service import Pace, Service
 from chatspace.streams import Streams
 from chatspace.ui.actions import Action, apply
@@ -170,7 +170,7 @@ class _Writing:
         self._node.stats = Stats(**{name: getattr(reply, name) for name in Stats.model_fields})
         return waiting_words(reply) if reply.queue_position or not (reply or reply.completion_tokens) else ""
 
-    def finish(self, reply: Reply, otherwise: Any) -> None:
+    def finish(self, reply: Reply, otherwise: Ending) -> None:
         self.update(reply)
         self._node.ended = reply.finish_reason or otherwise
         if reply.logprobs or self._node.tokens:

@@ -102,7 +102,7 @@ class Page:
 
     async def _about(self) -> AsyncGenerator[list[Any], None]:
         """Says what loading is doing, then fits the page to the engine."""
-        service, controls, said = self._service, self._layout.controls, None
+        service, controls = self._service, self._layout.controls
         while not service.ready and not service.closing:
             yield [self._facts(), self._welcome(), *[gr.skip()] * len(controls)]
             said = service.status
