@@ -14,7 +14,7 @@ from engines.fastcpu.vectors import LANES, address_of, inline, load, store, view
 
 ROUND, PROJECT, REMEMBER, ATTEND = range(4)
 """The kinds of phase."""
-TOKENS_PER_TASK = 4
+MOST_ROUND_TASKS = 32
 ROWS_AT_ONCE = 96
 
 
@@ -69,13 +69,13 @@ def _parts(count: int, most: int) -> int:
 
 
 @inline
-def _round(shape: Any, model: Any, step: Any, matrix: int, first: int, spare: Any) -> None:
+def _round(shape: Any, model: Any, step: Any, matrix: int, first: int, end: int, spare: Any) -> None:
     """Norm some tokens' inputs to a matrix, where the model does, and round them."""
     _, width, gains, _, _ = model.matrices[matrix]
     final, role = matrix == 4 * shape.layers, matrix % 4
     source = step.mixed if role == OUT else step.inner if role == DOWN else step.x
     gain = view(gains, (width,), np.float32)
-    for row in range(first, min(first + TOKENS_PER_TASK, len(step.wanted) if final else len(step.x))):
+    for row in range(first, end):
         out = step.rounded[row * width : (row + 1) * width]
         scale, squares = quantize(source[step.wanted[row] if final else row], gain, spare, out, ZERO)
         normed = role in (QKV, GATE_UP)
@@ -156,7 +156,7 @@ def forward(thread: int, counters: Any, nap: Any, shape: Any, model: Any, step: 
         kind, matrix = step.phases[phase]
         rows = len(step.wanted) if matrix == 4 * shape.layers else len(step.x)
         if kind == ROUND:
-            tasks = _parts(rows, TOKENS_PER_TASK)
+            tasks = min(rows, MOST_ROUND_TASKS)
         elif kind == PROJECT:
             tasks, fetched = model.matrices[matrix, 0] // COLUMNS * _parts(rows, ROWS_AT_ONCE), 0
         else:
@@ -164,7 +164,7 @@ def forward(thread: int, counters: Any, nap: Any, shape: Any, model: Any, step: 
         done, task = 0, claim(counters, phase, thread, tasks)
         while task >= 0:
             if kind == ROUND:
-                _round(shape, model, step, matrix, task * TOKENS_PER_TASK, spare.row[thread])
+                _round(shape, model, step, matrix, rows * task // tasks, rows * (task + 1) // tasks, spare.row[thread])
             elif kind == PROJECT:
                 _project(shape, model, step, matrix, task, spare.sums[thread])
             else:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from engines.fastcpu.tile import COLUMNS, ROWS, multiply
+from engines.fastcpu.tile import COLUMNS, FEW_ROWS, LINE, ZERO, fetch, fetch_to_write, multiply
 from engines.fastcpu.vectors import (
     LANES,
     address_of,
@@ -80,17 +80,24 @@ def project(a: Any, scales: Any, weights: Any, columns: Any, out: Any, tile: int
     """One tile of 64 columns of a product.
 
     a [rows, width] and scales [rows] are the activations, weights [tiles, width * 64] the packed matrix, and
-    columns [tiles, 3, 64] holds each column's scale, bias and (as int32) sum of weights.
+    columns [tiles, 3, 64] holds each column's scale, bias and (as int32) what takes out a zero point of 128.
     """
     start, facts = address_of(weights[tile]), columns[tile]
-    ahead = start + (FETCH_DISTANCE if len(a) <= ROWS else weights.shape[1])
-    multiply(a, start, sums, ahead, address_of(facts[2]))
+    for at in range(0, 2 * facts.nbytes, LINE):  # this tile's and the next one's
+        fetch(address_of(facts) + at)
+    ahead, width = start + weights.shape[1], COLUMNS // 2 if how == GATE else COLUMNS
+    if len(a) <= FEW_ROWS:
+        ahead = start + FETCH_DISTANCE
+        for row in range(len(a)):
+            for at in range(0, 4 * width, LINE):
+                fetch_to_write(address_of(out[row]) + 4 * tile * width + at)
+    multiply(a, start, sums, ahead, address_of(facts[2]) if ZERO else 0)
     for row in range(len(a)):
         target, scale = out[row], scales[row]
         if how == GATE:
             for at in range(0, 32, LANES):
                 gate, up = _column(sums, row, at, facts, scale), _column(sums, row, at + 32, facts, scale)
-                store(target, tile * 32 + at, gate * up / (exp2(smaller(gate * -LOG2_E, 80)) + 1))
+                store(target, tile * width + at, gate * up / (exp2(smaller(gate * -LOG2_E, 80)) + 1))
         else:
             for at in range(0, COLUMNS, LANES):
                 value, place = _column(sums, row, at, facts, scale), tile * COLUMNS + at

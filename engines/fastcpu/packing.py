@@ -49,7 +49,8 @@ def pack_rows(rows: Any, biases: Any) -> tuple[Any, Any]:
         np.ascontiguousarray(rows), np.ones(inputs, np.float32), np.empty(inputs, np.float32), rounded, scales
     )
     weights = rounded.view(np.int32).reshape(-1, 64, inputs // 4).transpose(0, 2, 1).copy().view(np.int8)
-    columns = np.stack([scales, biases.astype(np.float32), rounded.sum(1, dtype=np.int32).view(np.float32)])
+    offsets = -128 * rounded.sum(1, dtype=np.int32)
+    columns = np.stack([scales, biases.astype(np.float32), offsets.view(np.float32)])
     return weights, columns.reshape(3, -1, 64).transpose(1, 0, 2).copy()
 
 

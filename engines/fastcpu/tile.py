@@ -5,6 +5,7 @@ multiplied with the same four bytes of every column. Every CPU's version gives t
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -94,13 +95,15 @@ TARGET = cpu_target.target_context.codegen().magic_tuple()
 """The triple, CPU and features that Numba compiles for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override them."""
 TILE = tile_for(TARGET[2])
 ROWS, ZERO = TILE.rows, TILE.zero
+FEW_ROWS, STRETCH = 2 * ROWS, 16
+"""With few rows, memory sets the pace. They all take a stretch of steps in turn, so that the columns stream by once."""
 LOCALITY = 0 if TARGET[1].startswith("znver") and TILE.lanes == 16 else 2
 """Where prefetched bytes go. On Zen, "non-temporal" streams faster; on Intel's servers it would skip the L2 cache."""
 
 
-def _prefetch(builder: Any, address: Any) -> None:
+def _prefetch(builder: Any, address: Any, write: bool = False) -> None:
     pointer = builder.inttoptr(address, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(LOCALITY), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(write)), I32(3 if write else LOCALITY), I32(1))
 
 
 @intrinsic
@@ -109,9 +112,15 @@ def fetch(_: Any, address: Any) -> Any:
     return types.void(types.intp), lambda _, builder, __, args: _prefetch(builder, args[0])
 
 
-def emit_tile(builder: Any, tile: Tile, dot: Dot, zero: int, rows: int, args: Any) -> None:
-    """sums[rows][64] = a[rows][steps] x columns[steps][64]. All of `args` are 64-bit integers."""
-    a, row_bytes, columns, steps, sums, ahead, ahead_step, column_sums = args
+@intrinsic
+def fetch_to_write(_: Any, address: Any) -> Any:
+    """Start taking a cache line over from the core that last used it."""
+    return types.void(types.intp), lambda _, builder, __, args: _prefetch(builder, args[0], write=True)
+
+
+def emit_tile(builder: Any, tile: Tile, dot: Dot, rows: int, args: Any) -> None:
+    """sums[rows][64] = starts[rows][64] + a[rows][steps] x columns[steps][64]. All of `args` are 64-bit integers."""
+    a, row_bytes, columns, steps, sums, ahead, ahead_step, starts, start_bytes = args
     vector = ir.VectorType(I32, tile.lanes)
     vectors = min(COLUMNS // tile.lanes, 1 << (tile.registers // rows).bit_length() - 1)
     width = 4 * tile.lanes
@@ -126,11 +135,11 @@ def emit_tile(builder: Any, tile: Tile, dot: Dot, zero: int, rows: int, args: An
     # With few registers, the 64 columns take several passes.
     with cgutils.for_range(builder, I64(STEP_BYTES // (vectors * width))) as sweep:
         left = builder.mul(sweep.index, I64(vectors * width))
-        starts = [vector(None)] * vectors
-        if zero:
-            places = (at(column_sums, plus(left, 1, v * width), vector) for v in range(vectors))
-            starts = [builder.mul(builder.load(place, align=1), vector([-zero] * tile.lanes)) for place in places]
-        totals = [[cgutils.alloca_once_value(builder, start) for start in starts] for _ in range(rows)]
+        totals = [[cgutils.alloca_once_value(builder, vector(None)) for _ in range(vectors)] for _ in range(rows)]
+        with builder.if_then(builder.icmp_signed("!=", starts, I64(0))):
+            for row, v in itertools.product(range(rows), range(vectors)):
+                place = plus(start_bytes, row, plus(left, 1, v * width))
+                builder.store(builder.load(at(starts, place, vector), align=1), totals[row][v])
         with cgutils.for_range(builder, steps) as step:
             here = plus(step.index, STEP_BYTES, left)
             lines = max(1, vectors * width // LINE)
@@ -154,30 +163,30 @@ def emit_tile(builder: Any, tile: Tile, dot: Dot, zero: int, rows: int, args: An
 def _tile(_: Any, like: Any, rows: Any, args: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
         dot = TILE.bytes if like.dtype.bitwidth == 8 else TILE.words
-        zero = ZERO if like.dtype == types.int8 else 0
-        emit = functools.partial(emit_tile, builder, TILE, dot, zero, args=cgutils.unpack_tuple(builder, values[2]))
+        emit = functools.partial(emit_tile, builder, TILE, dot, args=cgutils.unpack_tuple(builder, values[2]))
         for count in range(1, ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", values[1], I64(count))):
                 emit(count)
 
-    return types.void(like, types.intp, types.UniTuple(types.intp, 8)), generate
+    return types.void(like, types.intp, types.UniTuple(types.intp, 9)), generate
 
 
 @kernel
-def multiply(a: Any, columns: int, sums: Any, ahead: int, column_sums: int) -> None:
-    """sums[rows, 64] = a[rows, width] x the columns at that address.
+def multiply(a: Any, columns: int, sums: Any, ahead: int, offsets: int) -> None:
+    """sums[rows, 64] = a[rows, width] x the columns at that address, plus the 64 int32 at `offsets` unless that is 0.
 
-    For int8, `column_sums` is the address of each column's sum, with which the rows' zero point is taken out.
-    Rows of uint8 must stay below 128, and have no zero point.
+    Rows of int8 carry the tile's `zero`. Rows of uint8 don't, and must stay below 128.
     Meanwhile as many bytes as the columns hold are fetched from the address `ahead`, evenly over the whole time.
     """
     rows, row_bytes = a.shape[0], a.shape[1] * a.itemsize
-    groups = (rows + ROWS - 1) // ROWS
+    groups, length = (rows + ROWS - 1) // ROWS, row_bytes // 4
     ahead_step = (LINE + groups - 1) // groups
-    first = 0
-    for group in range(groups):
-        count = (rows - first + groups - group - 1) // (groups - group)
-        start, out = address_of(a) + first * row_bytes, address_of(sums) + first * STEP_BYTES
-        fetch = ahead + group * row_bytes * ahead_step
-        _tile(a, count, (start, row_bytes, np.intp(columns), row_bytes // 4, out, fetch, ahead_step, column_sums))
-        first += count
+    for step in range(0, length, stretch := STRETCH if ROWS < rows <= FEW_ROWS else length):
+        first, steps, here = 0, min(stretch, length - step), np.intp(columns) + step * STEP_BYTES
+        for group in range(groups):
+            count = (rows - first + groups - group - 1) // (groups - group)
+            source, out = address_of(a) + first * row_bytes + 4 * step, address_of(sums) + first * STEP_BYTES
+            fetch = ahead + step * STEP_BYTES + group * 4 * steps * ahead_step
+            starts, start_bytes = (out, STEP_BYTES) if step else (offsets, 0)
+            _tile(a, count, (source, row_bytes, here, steps, out, fetch, ahead_step, starts, start_bytes))
+            first += count
