@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from engines.disk_cache import cached_folder, digest, stamp
 from engines.errors import UnsupportedModel
 from engines.fastcpu.attention import PAGE
 from engines.fastcpu.compiling import BUILD, SOURCES, compile_in_background
+from engines.fastcpu.followers import find_followers
 from engines.fastcpu.runner import Runner, read_facts
 from engines.fastcpu.tile import TILE
 from engines.hub import Source
@@ -62,14 +64,13 @@ def packed_folder(source: Source, report: Report) -> Path:
 class FastCpuBackend(Backend):
     max_running = 64
     chunk_tokens = 192
-    draft_cost = 0.03 if TILE.lanes == 16 else 0.15
+    draft_cost = 0.06 if TILE.lanes == 16 else 0.15
 
     def __init__(self, source: Source, options: EngineOptions, report: Report) -> None:
         folder = packed_folder(source, report)
         verdict, facts = folder / f"verdict-{BUILD}.json", read_facts(folder)
-        divergence = None
-        with contextlib.suppress(OSError, ValueError):
-            divergence = _accepted(json.loads(verdict.read_bytes()))
+        if (divergence := _recall(verdict)) is not None:
+            _require_accuracy(divergence)
         require_memory((folder / "weights.bin").stat().st_size, source.name)
         self.vocabulary = read_vocabulary(facts["tokenizer"])
         self.context = options.context_for(facts["longest"])
@@ -77,15 +78,16 @@ class FastCpuBackend(Backend):
         threads = options.threads or usable_cores()
         self._runner = Runner(folder, facts, self.max_slots, max(self.context, len(facts["sample"])), threads)
         self.vocab_size = self._runner.shape.vocab
-        if divergence is None:
-            logits = self.step([Feed(0, facts["sample"], len(facts["sample"]))])
-            divergence = mean_kl(np.load(folder / "reference.npy"), logits)
-            self.rewind(0, 0)
-            with contextlib.suppress(OSError):
-                verdict.write_text(json.dumps(divergence))
-            if not divergence <= LARGEST_KL:
-                self.close()
-        self.divergence = _accepted(divergence)
+        try:
+            if divergence is None:
+                logits = self.step([Feed(0, facts["sample"], len(facts["sample"]))])
+                self.rewind(0, 0)
+                _require_accuracy(_note(verdict, mean_kl(np.load(folder / "reference.npy"), logits)))
+            if options.drafts:
+                self.followers = _recall(path := folder / "followers.json") or _note(path, find_followers(self))
+        except BaseException:
+            self.close()
+            raise
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
         return self._runner.run(feeds)
@@ -101,14 +103,28 @@ class FastCpuBackend(Backend):
         self._runner.lengths[target] = length
         return length
 
+    def prepare(self) -> bool:
+        return self._runner.pages.prepare()
+
     def close(self) -> None:
         self._runner.close()
         del self._runner
 
 
-def _accepted(divergence: float) -> float:
+def _recall(path: Path) -> Any:
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+
+
+def _note(path: Path, finding: Any) -> Any:
+    """On a full or read-only disk, it is found again at the next start."""
+    with contextlib.suppress(OSError):
+        path.write_text(json.dumps(finding))
+    return finding
+
+
+def _require_accuracy(divergence: float) -> None:
     if not divergence <= LARGEST_KL:
         raise UnsupportedModel(
             f"fastcpu isn't accurate enough on this model (KL {divergence:.3f} from float32, above {LARGEST_KL})"
         )
-    return divergence

@@ -9,6 +9,8 @@ from engines.fastcpu.attention import PAGE
 
 SLAB_BYTES = 32 * 2**20
 """Large enough that NumPy asks for huge pages."""
+READY_BYTES = 64 * 2**20
+"""Kept free and already written to. On a virtual machine, a first write can add a tenth to a prompt's time."""
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -26,16 +28,27 @@ class Pages:
         self._page_bytes = page_bytes
         self._held: list[list[Any]] = [[] for _ in range(slots)]
         self._free: list[Any] = []
+        self._untouched: list[Any] = []
 
     def resize(self, slot: int, length: int) -> None:
         held, count = self._held[slot], -(-length // PAGE)
         while len(held) > count:
             self._free.append(held.pop())
         while len(held) < count:
-            if not self._free:
-                self._free += list(aligned((-(-SLAB_BYTES // self._page_bytes), self._page_bytes), np.uint8))[::-1]
-            self.addresses[slot, len(held)] = self._free[-1].ctypes.data
-            held.append(self._free.pop())
+            held.append(self._free.pop() if self._free else self._new_page())
+            self.addresses[slot, len(held) - 1] = held[-1].ctypes.data
+
+    def prepare(self) -> bool:
+        """Get one more page ready, if there are too few."""
+        if too_few := len(self._free) * self._page_bytes < READY_BYTES:
+            self._free.append(self._new_page())
+            self._free[-1].fill(0)
+        return too_few
+
+    def _new_page(self) -> Any:
+        if not self._untouched:
+            self._untouched += list(aligned((-(-SLAB_BYTES // self._page_bytes), self._page_bytes), np.uint8))[::-1]
+        return self._untouched.pop()
 
     def copy(self, source: int, target: int, length: int) -> None:
         self.resize(target, length)

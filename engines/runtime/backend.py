@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engines.prompting.vocabulary import Vocabulary
+from engines.runtime.drafts import Followers
 
 Logits = NDArray[np.float32]
 
@@ -41,6 +42,8 @@ class Backend(ABC):
     """While others are writing, a chunk shrinks to keep their pauses short, but not below this."""
     draft_cost: float = 0.1
     """What checking one more token adds to a step, as a share of a one-token step."""
+    followers: Followers = ()
+    """Worth finding where `draft_cost` is low."""
     rewinds_freely: bool = True
     """False for a cache that can only go back to a `snapshot`. It gets no drafts."""
     memory_limit: int | None = None
@@ -67,6 +70,10 @@ class Backend(ABC):
 
     def snapshot(self, slot: int) -> None:  # noqa: B027 - only for caches that can't rewind freely
         """A later turn is likely to rewind to the slot's present length."""
+
+    def prepare(self) -> bool:
+        """Nobody is waiting: spend a few milliseconds on what speeds up the next request. True if there is more."""
+        return False
 
     def close(self) -> None:  # noqa: B027 - most back ends leave it to the garbage collector
         """Free the model."""

@@ -1,29 +1,50 @@
-"""Guessing a reply's next tokens from what followed the same tokens earlier in the chat."""
+"""Guessing a reply's next tokens: from what followed the same tokens earlier in the chat, or from what usually does."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+
+Followers = Sequence[tuple[int, float]]
+"""By token id, for as many as are known: the token that most often comes next, and how often."""
 
 LONGEST_DRAFT = 23
 FIRST_ODDS = (0.0, 0.12, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85)
-"""How often a guess is right, by the length of the match behind it, until this reply's own record outweighs it."""
-FIRST_ODDS_WEIGHT = 3.0
+"""How often a guess from the chat is right, by the length of the match behind it."""
 MEMORY = 0.97
+
+
+@dataclass(slots=True)
+class Record:
+    """How one kind of guess has fared in this reply. `first` counts as three tries."""
+
+    first: float
+    right: float = 0.0
+    tried: float = 0.0
+
+    def add(self, right: bool, tried: float = 1.0) -> None:
+        self.right, self.tried = self.right * MEMORY + right, self.tried * MEMORY + tried
+
+    def rate(self) -> float:
+        return (self.right + 3 * self.first) / (self.tried + 3)
 
 
 class Drafter:
     """Tokens are kept as the characters of a string, so that `str.rfind` does the searching and no index is built."""
 
-    def __init__(self, tokens: Sequence[int]) -> None:
+    def __init__(self, tokens: Sequence[int], followers: Followers = ()) -> None:
         self._text = "".join(map(chr, tokens))
-        self._right = [0.0] * len(FIRST_ODDS)
-        self._tried = [0.0] * len(FIRST_ODDS)
+        self._followers = followers
+        self._by_match = [Record(odds) for odds in FIRST_ODDS]
+        self._by_follower = Record(1.0)  # right guesses for each that the table promised
         self._matched = 0  # how many of the last tokens also stand earlier in the text
         self._next = 0  # where the token that followed them stands
 
     def add(self, token: int) -> None:
-        """Every token teaches how good the guess was, whether or not the guess was sent to the model."""
+        """Every token teaches how good the guesses were, whether or not they were sent to the model."""
+        usual, promised = self._follower(ord(self._text[-1]))
+        self._by_follower.add(usual == token, promised)
         right = self._matched > 0 and self._text[self._next] == chr(token)
-        self._right[self._matched] = self._right[self._matched] * MEMORY + right
-        self._tried[self._matched] = self._tried[self._matched] * MEMORY + 1
+        self._by_match[self._matched].add(right)
         self._text = text = self._text + chr(token)
         longest = min(self._matched + 1, len(FIRST_ODDS) - 1)
         if right:
@@ -40,16 +61,27 @@ class Drafter:
         """As many tokens as pay. Each adds `cost` of a lone token's time to a step that `sharing` replies share."""
         draft: list[int] = []
         odds, expected = 1.0, float(sharing)
-        while self._matched and len(draft) < min(room, LONGEST_DRAFT):
-            odds *= self._odds(min(self._matched + len(draft), len(FIRST_ODDS) - 1))
+        for token, chance in islice(self._guesses(), min(room, LONGEST_DRAFT)):
+            odds *= chance
             tokens_per_time = expected / (1 + cost * (sharing - 1 + len(draft)))
             if odds <= cost * tokens_per_time:
                 break
             expected += odds
-            period = len(self._text) - self._next  # a guess that runs off the end goes on with itself
-            draft.append(ord(self._text[self._next + len(draft) % period]))
+            draft.append(token)
         return draft
 
-    def _odds(self, matched: int) -> float:
-        prior = FIRST_ODDS[matched] * FIRST_ODDS_WEIGHT
-        return (self._right[matched] + prior) / (self._tried[matched] + FIRST_ODDS_WEIGHT)
+    def _guesses(self) -> Iterator[tuple[int, float]]:
+        """The next tokens, each with its odds if those before it are right."""
+        token, copying = ord(self._text[-1]), self._matched > 0
+        for ahead in count():
+            token, odds = self._follower(token)
+            odds = min(odds * self._by_follower.rate(), 0.9)
+            if copying:  # a copy that runs off the end goes on with itself
+                copied = ord(self._text[self._next + ahead % (len(self._text) - self._next)])
+                copy_odds = self._by_match[min(self._matched + ahead, len(FIRST_ODDS) - 1)].rate()
+                if copying := copied == token or copy_odds >= odds:
+                    token, odds = copied, max(odds, copy_odds)
+            yield token, odds
+
+    def _follower(self, token: int) -> tuple[int, float]:
+        return self._followers[token] if token < len(self._followers) else (0, 0.0)

@@ -19,6 +19,7 @@ from engines.prompting.vocabulary import Vocabulary
 from engines.reply import Reply
 from engines.runtime.backend import Backend
 from engines.runtime.budget import cache_budget
+from engines.runtime.drafts import Drafter
 from engines.runtime.model_thread import ModelThread
 from engines.runtime.request import Request
 from engines.runtime.scheduler import Scheduler
@@ -147,7 +148,8 @@ class LocalEngine(Engine):
         self._prompter.check_tokens(list(sampling.logit_bias), "logit_bias")
         prepared = self._prompter.prepare(prompt, sampling.max_tokens)
         constraint = None if sampling.json_schema is None else self._grammars.compile(sampling.json_schema)
-        return Request(prepared, self._prompter, sampling, visitor or Visitor(), constraint, started)
+        drafter = Drafter(prepared.tokens, self._scheduler.backend.followers)
+        return Request(prepared, self._prompter, sampling, visitor or Visitor(), constraint, drafter, started)
 
     @cached_property
     def _grammars(self) -> "Grammars":

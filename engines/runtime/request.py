@@ -30,13 +30,14 @@ class Request:
         sampling: Sampling,
         visitor: Visitor,
         constraint: "Constraint | None",
+        drafter: Drafter,
         started: float,
     ) -> None:
         self.prompt = prompt
         self.visitor = visitor
         self.tokens = array("i", prompt.tokens)
         self.limit = min(len(self.tokens) + sampling.max_tokens, prompter.context)
-        self.drafter = Drafter(prompt.tokens)
+        self.drafter = drafter
         self.slot: int | None = None
         self.cached_tokens = self.read_tokens = self.queue_position = 0
         self.finish_reason: FinishReason | None = None
