@@ -184,7 +184,7 @@ def limits() -> None:
     @njit(nogil=True)
     def run(a: Any, start: int, stride: int, tiles: int, sums: Any) -> None:
         for tile in range(tiles):
-            multiply(a, start + tile * stride, sums, start + tile * stride + 8192, start)
+            multiply(a, start + tile * stride, sums, start + tile * stride + 8192, 0)
 
     weights = np.random.default_rng(0).integers(-127, 128, (2, 3000, 64 * 960), np.int8)
 

@@ -18,6 +18,7 @@ from engines.machine import require_memory
 from engines.options import EngineOptions, Report
 from engines.prompting.vocabulary import read_vocabulary
 from engines.runtime.backend import Feed, Logits
+from engines.runtime.drafts import DraftCost
 from engines.runtime.snapshots import SnapshotBackend
 
 
@@ -39,7 +40,7 @@ class MlxBackend(SnapshotBackend):
         bits = (config.get("quantization") or {}).get("bits")
         dtype = str(tree_flatten(self._model.parameters())[0][1].dtype).rpartition(".")[2]
         self.precision = f"{bits}-bit" if bits else dtype
-        self.chunk_tokens, self.draft_cost = (512, 0.25) if mx.metal.is_available() else (32, 1.0)
+        self.chunk_tokens, self.draft_cost = (512, DraftCost(0.25)) if mx.metal.is_available() else (32, DraftCost(1))
         self._caches: dict[int, list[Any]] = {}
         self._batched: list[int] = []
         self._batch: list[Any] = []

@@ -10,6 +10,7 @@ import numpy as np
 
 from engines.options import EngineOptions
 from engines.prompting.vocabulary import Vocabulary
+from engines.runtime.drafts import DraftCost
 from engines.runtime.local_engine import LocalEngine
 from engines.runtime.snapshots import SnapshotBackend
 from engines.sampling import Sampling
@@ -62,7 +63,7 @@ class HashBackend(SnapshotBackend):
     """Its next token depends on a slot's whole content, so any slip in batching or reuse changes the reply."""
 
     vocabulary, vocab_size, context, precision = VOCABULARY, len(VOCABULARY.pieces), 4096, "exact"
-    max_slots, max_running, chunk_tokens, draft_cost = 12, 8, 32, 0.01
+    max_slots, max_running, chunk_tokens, draft_cost = 12, 8, 32, DraftCost(0.01)
 
     def __init__(self, **overrides):
         super().__init__()
@@ -110,7 +111,7 @@ class Puppet(HashBackend):
     """It does as its last message says: "say TEXT" writes TEXT, "count" counts slowly for ever, "fail" raises
     after a few words, and anything else is echoed. A system prompt that starts with "say" wins."""
 
-    context, chunk_tokens, draft_cost = 8192, 4096, 1.0
+    context, chunk_tokens, draft_cost = 8192, 4096, DraftCost(1)
     COUNTING = " ".join(map(str, range(1, 2000)))
 
     def logits(self, content):

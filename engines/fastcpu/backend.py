@@ -21,6 +21,7 @@ from engines.machine import require_memory, usable_cores
 from engines.options import EngineOptions, Report
 from engines.prompting.vocabulary import read_vocabulary
 from engines.runtime.backend import Backend, Feed, Logits
+from engines.runtime.drafts import DraftCost
 from engines.runtime.sampler import log_total
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
@@ -64,7 +65,7 @@ def packed_folder(source: Source, report: Report) -> Path:
 class FastCpuBackend(Backend):
     max_running = 64
     chunk_tokens = 192
-    draft_cost = 0.06 if TILE.lanes == 16 else 0.15
+    draft_cost = DraftCost(0.06 if TILE.lanes == 16 else 0.15)
 
     def __init__(self, source: Source, options: EngineOptions, report: Report) -> None:
         folder = packed_folder(source, report)

@@ -3,6 +3,7 @@
 import ctypes
 from collections import deque
 from collections.abc import Sequence
+from itertools import chain, count
 from typing import Any
 
 import llama_cpp as llama
@@ -10,17 +11,18 @@ import numpy as np
 
 from engines.errors import LoadError
 from engines.hub import Source
+from engines.llama_cpp.batches import Row, even_batches
 from engines.llama_cpp.metadata import Model, file_type, metadata
 from engines.machine import free_memory, require_memory, usable_cores
 from engines.options import EngineOptions, Report
 from engines.runtime.backend import Feed, Logits
-from engines.runtime.drafts import LONGEST_DRAFT
+from engines.runtime.drafts import LONGEST_DRAFT, DraftCost
 from engines.runtime.snapshots import SnapshotBackend
 
 FULL_CHATS = 2
 """llama.cpp allocates its whole cache at the start. By default it holds this many chats of the full context."""
 
-ROWS_PER_TILE = 8
+ROWS_PER_TILE, MOST_FILLERS = 8, 3
 """On a CPU, llama.cpp takes longer over five to seven rows than over eight. Such a batch is filled up."""
 
 _complaints: deque[str] = deque(maxlen=20)
@@ -43,7 +45,7 @@ class LlamaCppBackend(SnapshotBackend):
     max_running = 16
     chunk_tokens = 512
     smallest_chunk = 256  # its attention is several times slower on small chunks
-    draft_cost = 0.6
+    draft_cost = DraftCost(0.27, at_all=1.8)  # one row has a kernel of its own, which streams far faster
 
     def __init__(self, source: Source, options: EngineOptions, report: Report) -> None:
         super().__init__()
@@ -51,8 +53,9 @@ class LlamaCppBackend(SnapshotBackend):
         llama.llama_log_set(_listen, ctypes.c_void_p())
         llama.llama_backend_init()
         settings = llama.llama_model_default_params()
-        if llama.llama_supports_gpu_offload():
-            settings.n_gpu_layers, self.draft_cost = -1, 0.05
+        self._on_gpu = llama.llama_supports_gpu_offload()
+        if self._on_gpu:
+            settings.n_gpu_layers, self.draft_cost = -1, DraftCost(0.05)
         else:
             require_memory(sum(file.stat().st_size for file in source.weights), source.name)
         _complaints.clear()
@@ -80,8 +83,8 @@ class LlamaCppBackend(SnapshotBackend):
         cells = max(self.context, options.cache_memory * 2**20 // self._token_bytes if options.cache_memory else cells)
         self.memory_limit = cells * self._token_bytes
         settings = llama.llama_context_default_params()
-        settings.n_ctx, settings.n_seq_max = cells + ROWS_PER_TILE, self.max_slots + 1
-        settings.n_batch = size = self.chunk_tokens + self.max_running * (1 + LONGEST_DRAFT) + ROWS_PER_TILE
+        settings.n_ctx, settings.n_seq_max = cells + MOST_FILLERS, self.max_slots + MOST_FILLERS
+        settings.n_batch = size = self.chunk_tokens + self.max_running * (1 + LONGEST_DRAFT) + MOST_FILLERS
         settings.n_threads = settings.n_threads_batch = options.threads or usable_cores()
         settings.kv_unified = True  # one pool, so that a long chat can use what short ones leave
         settings.swa_full = True  # so that sliding-window models can rewind
@@ -91,23 +94,42 @@ class LlamaCppBackend(SnapshotBackend):
         self._batch = llama.llama_batch_init(size, 0, 1)
 
     def _forward(self, feeds: Sequence[Feed]) -> Logits:
-        batch, row, missing = self._batch, 0, -sum(len(feed.tokens) for feed in feeds) % ROWS_PER_TILE
-        fills = 0 < missing < 4 and self.rewinds_freely and not llama.llama_supports_gpu_offload()
-        for slot, tokens, wanted in [*feeds, *[Feed(self.max_slots, [0] * missing, missing)] * fills]:
-            for place, token in enumerate(tokens):
-                batch.token[row], batch.pos[row] = token, self.lengths[slot] + place
-                batch.n_seq_id[row], batch.seq_id[row][0] = 1, slot
-                batch.logits[row] = place >= len(tokens) - wanted
-                row += 1
-        batch.n_tokens = row
-        status = llama.llama_decode(self._context, batch)
-        if fills:
-            self._trim(self.max_slots, 0)
-        if status:
+        outputs = count()
+        runs = [
+            [
+                Row(slot, self.lengths[slot] + at, token, next(outputs) if at >= len(tokens) - wanted else None)
+                for at, token in enumerate(tokens)
+            ]
+            for slot, tokens, wanted in feeds
+        ]
+        logits = np.empty((next(outputs), self.vocab_size), np.float32)
+        for rows in [list(chain(*runs))] if self._on_gpu else even_batches(runs):
+            fillers = self._fillers(rows)
+            try:
+                self._decode([*rows, *fillers])
+            finally:
+                for filler in fillers:
+                    self._trim(filler.slot, 0)
+            for at, row in enumerate(rows):
+                if row.output is not None:
+                    found = llama.llama_get_logits_ith(self._context, at)
+                    logits[row.output] = np.ctypeslib.as_array(found, (self.vocab_size,))
+        return logits
+
+    def _fillers(self, rows: Sequence[Row]) -> list[Row]:
+        missing, one_each = -len(rows) % ROWS_PER_TILE, len({row.slot for row in rows}) == len(rows)
+        if missing > MOST_FILLERS or not one_each or self._on_gpu or not self.rewinds_freely:
+            return []
+        return [Row(self.max_slots + spare, 0, 0, 0) for spare in range(missing)]
+
+    def _decode(self, rows: Sequence[Row]) -> None:
+        batch = self._batch
+        for at, row in enumerate(rows):
+            batch.token[at], batch.pos[at], batch.logits[at] = row.token, row.position, row.output is not None
+            batch.n_seq_id[at], batch.seq_id[at][0] = 1, row.slot
+        batch.n_tokens = len(rows)
+        if status := llama.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}: {_complaint()}")
-        if not (rows := sum(feed.wanted for feed in feeds)):
-            return np.empty((0, self.vocab_size), np.float32)
-        return np.ctypeslib.as_array(llama.llama_get_logits(self._context), (rows, self.vocab_size))
 
     def _trim(self, slot: int, length: int) -> None:
         llama.llama_memory_seq_rm(self._memory, slot, length or -1, -1)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engines.prompting.vocabulary import Vocabulary
-from engines.runtime.drafts import Followers
+from engines.runtime.drafts import DraftCost, Followers
 
 Logits = NDArray[np.float32]
 
@@ -40,8 +40,7 @@ class Backend(ABC):
     """The most prompt tokens in one step."""
     smallest_chunk: int = 8
     """While others are writing, a chunk shrinks to keep their pauses short, but not below this."""
-    draft_cost: float = 0.1
-    """What checking one more token adds to a step, as a share of a one-token step."""
+    draft_cost: DraftCost = DraftCost(0.1)
     followers: Followers = ()
     """Worth finding where `draft_cost` is low."""
     rewinds_freely: bool = True

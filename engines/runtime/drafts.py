@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
+from typing import NamedTuple
 
 Followers = Sequence[tuple[int, float]]
 """By token id, for as many as are known: the token that most often comes next, and how often."""
@@ -11,6 +12,13 @@ LONGEST_DRAFT = 23
 FIRST_ODDS = (0.0, 0.12, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85)
 """How often a guess from the chat is right, by the length of the match behind it."""
 MEMORY = 0.97
+
+
+class DraftCost(NamedTuple):
+    """What a draft adds to a step, as shares of a one-token step."""
+
+    each: float
+    at_all: float = 0.0
 
 
 @dataclass(slots=True)
@@ -57,18 +65,18 @@ class Drafter:
                 break
             self._matched, self._next = length, at + length
 
-    def draft(self, room: int, cost: float, sharing: int) -> list[int]:
-        """As many tokens as pay. Each adds `cost` of a lone token's time to a step that `sharing` replies share."""
+    def draft(self, room: int, cost: DraftCost, sharing: int) -> list[int]:
+        """The tokens that give most text for the time, in a step that `sharing` replies share. Perhaps none."""
         draft: list[int] = []
-        odds, expected = 1.0, float(sharing)
+        odds, expected, time = 1.0, float(sharing), 1 + cost.each * (sharing - 1)
+        without, time = expected / time, time + cost.at_all
         for token, chance in islice(self._guesses(), min(room, LONGEST_DRAFT)):
             odds *= chance
-            tokens_per_time = expected / (1 + cost * (sharing - 1 + len(draft)))
-            if odds <= cost * tokens_per_time:
+            if odds <= cost.each * expected / time:
                 break
-            expected += odds
+            expected, time = expected + odds, time + cost.each
             draft.append(token)
-        return draft
+        return draft if expected / time > without else []
 
     def _guesses(self) -> Iterator[tuple[int, float]]:
         """The next tokens, each with its odds if those before it are right."""

@@ -17,6 +17,7 @@ log = logging.getLogger("chatspace")
 
 PAUSE_SECONDS = 0.2
 """How long a chunk of someone's prompt may hold up the replies that are being written."""
+MOST_PASSED_OVER = 3
 
 
 def fair_order(requests: Sequence[Request]) -> list[Request]:
@@ -44,6 +45,7 @@ class Scheduler:
         self._drafts = drafts and backend.rewinds_freely
         self._order: list[Request] = []
         self._seconds_per_token = PAUSE_SECONDS / 64
+        self._passed_over = 0
 
     def add(self, request: Request) -> None:
         self.requests.append(request)
@@ -118,22 +120,26 @@ class Scheduler:
             room = request.limit - len(request.tokens) - 1 if self._drafts else 0
             draft = request.drafter.draft(room, self.backend.draft_cost, len(writers))
             plan[request] = Feed(request.slot, [request.tokens[-1], *draft], 1 + len(draft))
-        readers = [request for request in running if request not in plan]
-        if not readers:
-            return plan
-        room = self.backend.chunk_tokens
-        if writers:
-            room = min(room, max(self.backend.smallest_chunk, int(PAUSE_SECONDS / self._seconds_per_token)))
-        # Short prompts from quiet addresses go first, but a quarter of the chunk is kept for the first in line.
-        load = Counter(request.visitor.address for request in running)
-        first, kept = readers[0], room // 4
-        for request in sorted(readers, key=lambda request: self._unread(request) * load[request.visitor.address]):
-            kept = 0 if request is first else kept
-            if room > kept:
-                with self._failing([request]):
-                    plan[request] = self._read(request, room - kept, running_bytes)
-                    room -= len(plan[request].tokens)
+        if readers := [request for request in running if request not in plan]:
+            plan |= self._chunk(readers, running, running_bytes)
         return plan
+
+    def _chunk(self, readers: list[Request], running: list[Request], running_bytes: int) -> dict[Request, Feed]:
+        """Short prompts from quiet addresses go first, unless the first in line has been passed over too often."""
+        room = size = self.backend.chunk_tokens
+        if len(readers) < len(running):
+            room = size = min(size, max(self.backend.smallest_chunk, int(PAUSE_SECONDS / self._seconds_per_token)))
+        load = Counter(request.visitor.address for request in running)
+        overdue = readers[:1] if self._passed_over >= MOST_PASSED_OVER else []
+        rest = sorted(readers[len(overdue) :], key=lambda one: self._unread(one) * load[one.visitor.address])
+        chunk = {}
+        for request in overdue + rest:
+            if room >= min(self._unread(request), size / 2):  # a prompt that is cut into scraps takes longer
+                with self._failing([request]):
+                    chunk[request] = self._read(request, room, running_bytes)
+                    room -= len(chunk[request].tokens)
+        self._passed_over = 0 if readers[0] in chunk else self._passed_over + 1
+        return chunk
 
     def _read(self, request: Request, room: int, running_bytes: int) -> Feed:
         if request.slot is None:  # not sooner, so that it can copy what the requests ahead of it have read

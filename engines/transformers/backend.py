@@ -15,6 +15,7 @@ from engines.machine import is_zero_gpu, usable_cores
 from engines.options import EngineOptions, Report
 from engines.prompting.vocabulary import read_vocabulary
 from engines.runtime.backend import Feed, Logits
+from engines.runtime.drafts import DraftCost
 from engines.runtime.snapshots import SnapshotBackend
 from engines.transformers.model import best_device, compile_blocks, load_model
 from engines.transformers.passes import PACKED, Packed, Separate, cache_bytes, with_room
@@ -58,7 +59,7 @@ class TransformersBackend(SnapshotBackend):
             self.memory_limit = 16 * 2**30
         elif device == "cuda":
             self.memory_limit = int(0.8 * torch.cuda.mem_get_info(self.model.device)[0])
-        self.chunk_tokens, self.draft_cost = (256, 0.12) if device == "cpu" else (1024, 0.03)
+        self.chunk_tokens, self.draft_cost = (256, DraftCost(0.12)) if device == "cpu" else (1024, DraftCost(0.03))
 
     def _choose_passes(self) -> None:
         self._passes: Separate | Packed

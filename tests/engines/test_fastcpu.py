@@ -15,6 +15,7 @@ from chatspace import LoadError, Visitor
 from engines.fastcpu import backend as fastcpu
 from engines.fastcpu import packing
 from engines.fastcpu.backend import FastCpuBackend, mean_kl
+from engines.fastcpu.memory import READY_BYTES, Pages
 from engines.hub import fetch
 from engines.options import EngineOptions
 from engines.runtime.backend import Feed
@@ -172,6 +173,27 @@ def test_a_seeded_reply_is_the_same_alone_or_in_a_crowd_warm_or_cold_with_drafts
     cold, warm = engine.generate_batch(prompts, sampling), engine.generate_batch(prompts, sampling)
     assert cold == warm == expected
     assert sum(reply.accepted_tokens for reply in cold) > 20 and min(reply.cached_tokens for reply in warm) > 80
+
+
+def test_the_models_usual_followers_are_found_once_and_save_steps_on_fresh_prose(small_model, monkeypatch):
+    backend = backend_for(small_model)
+    [united], [states] = map(backend.vocabulary.encode, (" United", " States"))
+    assert backend.followers[united][0] == states and not any(backend._runner.lengths)
+    monkeypatch.setattr(fastcpu, "find_followers", None)
+    engine, prompts = chatspace.load(small_model), [[user(Texts(seed).story())] for seed in range(3)]
+
+    def accepted():
+        return sum(engine.generate(prompt, seeded(max_tokens=60)).accepted_tokens for prompt in prompts)
+
+    with_followers, engine._scheduler.backend.followers = accepted(), ()
+    assert with_followers > accepted() + 5
+
+
+def test_an_idle_engine_gets_a_bounded_number_of_pages_ready():
+    pages = Pages(1, 64 * 100, READY_BYTES // 4)
+    assert [pages.prepare() for _ in range(6)] == [True] * 4 + [False] * 2
+    pages.resize(0, 65)
+    assert [pages.prepare() for _ in range(3)] == [True, True, False]
 
 
 def test_a_warm_start_imports_neither_torch_nor_transformers_and_repeats_a_seeded_reply(small_model):

@@ -35,14 +35,14 @@ def check_this_tile(name, model):
     assert name == tile.TILE.name
     multiply = njit(lambda a, columns, sums, totals: tile.multiply(a, columns, sums, columns, totals))
     rng = np.random.default_rng(0)
-    for dtype, peak, zero in [(np.int8, 127, tile.ZERO), (np.uint8, 127, 0), (np.int16, 4095, 0)]:
-        for rows, width in [(rows, 64) for rows in range(1, 15)] + [(5, 128)]:
+    for dtype, peak, zero in [(np.int8, 127, tile.ZERO), (np.uint8, 127, 0), (np.int16, 2047, 0)]:
+        for rows, width in [(rows, 64) for rows in range(1, 15)] + [(5, 128), (7, 64 * 5), (tile.FEW_ROWS, 68)]:
             a, w = rng.integers(-peak, peak + 1, (rows, width)), rng.integers(-peak, peak + 1, (64, width))
             a[0], w[0], w[1] = peak, peak, -peak  # where an instruction would saturate
             a = abs(a) if dtype == np.uint8 else a
             columns = w.astype(dtype).view(np.int32).T.copy()
-            sums, totals = np.full((rows + 1, 64), 7, np.int32), w.sum(1).astype(np.int32)
-            multiply((a + zero).astype(dtype), columns.ctypes.data, sums, totals.ctypes.data)
+            sums, totals = np.full((rows + 1, 64), 7, np.int32), -zero * w.sum(1, dtype=np.int32)
+            multiply((a + zero).astype(dtype), columns.ctypes.data, sums, totals.ctypes.data if zero else 0)
             assert np.array_equal(sums[:rows], a @ w.T) and (sums[rows] == 7).all()
     engine = chatspace.load(model, "fastcpu")  # which checks the whole forward pass against float32
     assert "Paris" in engine.generate("The capital of France is", chatspace.Sampling(temperature=0, max_tokens=3))
@@ -60,10 +60,10 @@ def test_each_tile_gives_the_exact_integers_and_runs_a_model(name, small_model):
 def test_each_tile_compiles_to_its_dot_product_instruction(name):
     architecture, cpu, features, instruction = CPUS[name]
     tile, module = tile_for(features), ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 8), "tile")
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 9), "tile")
     builder = ir.IRBuilder(function.append_basic_block())
     for dot in (tile.bytes, tile.words):
-        emit_tile(builder, tile, dot, 0, tile.rows, function.args)
+        emit_tile(builder, tile, dot, tile.rows, function.args)
     builder.ret_void()
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

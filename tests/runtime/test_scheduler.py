@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from engines.contract import Visitor
 from engines.errors import EngineError, InvalidRequest, LoadError
 from engines.sampling import Sampling
+from engines.runtime.drafts import DraftCost
 from tests.fakes import HashBackend, assistant, engine_on, puppet, seeded, system, until, user
 
 ANN, BOB = Visitor("1", "ann"), Visitor("2", "bob")
@@ -63,14 +64,14 @@ def test_a_batch_shares_steps_and_keeps_its_order():
 
 
 def test_drafts_save_steps_and_change_nothing():
-    engine, passage = puppet(backend={"draft_cost": 0.05}), "It was a dark and stormy night; the rain fell in torrents."
+    engine, passage = puppet(backend={"draft_cost": DraftCost(0.05)}), "It was a dark and stormy night; the rain fell in torrents."
     reply = engine.generate([user(f"say {passage}")])
     assert reply == passage
     assert reply.accepted_tokens > 40 and len(engine.backend.steps) < 20
 
 
 def test_drafts_stop_when_they_do_not_pay():
-    reply = inline(draft_cost=0.8).generate("abcabc", seeded(max_tokens=300))
+    reply = inline(draft_cost=DraftCost(0.8)).generate("abcabc", seeded(max_tokens=300))
     assert reply.drafted_tokens < 10
 
 
@@ -88,6 +89,26 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
     paste = engine.stream("b" * 3000, seeded())
     next(paste)
     assert next(engine.stream("hello", seeded())).completion_tokens == 1
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
+    engine = inline()
+    paste = engine.stream("b" * 3000, seeded())
+    before = next(paste).read_tokens
+    for number in range(20):
+        engine.generate(f"{number:<30}", seeded(max_tokens=1), visitor=Visitor(str(number)))
+    assert next(paste).read_tokens - before > 5 * engine.backend.chunk_tokens
+
+
+def test_the_back_end_prepares_only_while_nobody_waits():
+    chores = list(range(5))
+    engine = engine_on(HashBackend(prepare=lambda: bool(chores and chores.pop())))
+    until(lambda: not chores)
+    engine.backend.before_step = lambda feeds: chores.append(1)
+    engine.backend.prepare = lambda: seen.append(len(chores))
+    seen = []
+    engine.generate("a", seeded())
+    assert until(lambda: seen) == [len(engine.backend.steps)]
 
 
 @pytest.mark.parametrize("rewinds", [True, False])
