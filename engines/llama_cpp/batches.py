@@ -5,6 +5,7 @@ batch, every token is taken past the caches of all the sequences.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 LONG_RUN = 64
@@ -22,7 +23,9 @@ class Row(NamedTuple):
 def even_batches(runs: Sequence[Sequence[Row]]) -> Iterator[Sequence[Row]]:
     """Each run is one slot's rows. They come out in their order."""
     yield from (run for run in runs if len(run) >= LONG_RUN)
-    start = 0
-    for end in sorted({len(run) for run in runs if len(run) < LONG_RUN}):
-        yield [row for run in runs if end <= len(run) < LONG_RUN for row in run[start:end]]
-        start = end
+    short = [run for run in runs if len(run) < LONG_RUN]
+    ends = sorted(set(map(len, short)))
+    if sum(map(len, short)) < LONG_RUN:  # so few rows lose less to the other caches than to a second pass
+        ends = ends[-1:]
+    for start, end in pairwise([0, *ends]):
+        yield [row for run in short for row in run[start:end]]
