@@ -11,7 +11,7 @@ import numpy as np
 from engines.apart import run_apart
 from engines.disk_cache import cached_folder, digest, stamp
 from engines.errors import UnsupportedModel
-from engines.fastcpu.attention import PAGE
+from engines.fastcpu.cache import PAGE
 from engines.fastcpu.compiling import BUILD, SOURCES, compile_in_background
 from engines.fastcpu.followers import find_followers
 from engines.fastcpu.runner import Runner, read_facts

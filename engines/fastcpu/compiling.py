@@ -28,10 +28,10 @@ def _arrays(*kinds: tuple[Any, int]) -> list[Any]:
 
 
 def _signature() -> Any:
-    f4, i1, i2, i4, i8 = types.float32, types.int8, types.int16, types.int32, types.int64
+    f4, i1, i4, i8 = types.float32, types.int8, types.int32, types.int64
     model = [*_arrays((i8, 2), (f4, 3), (i8, 2), (f4, 2)), types.float64]
     step = _arrays((i8, 2), (i8, 2), (i8, 1), (i8, 2), *[(f4, 2)] * 5, (i1, 1), (f4, 1))
-    spare = _arrays((f4, 2), (i4, 3), (i2, 3), (f4, 2), (f4, 3), (types.uint8, 3), *[(f4, 3)] * 3)
+    spare = _arrays((f4, 2), (i4, 3), (i1, 3), (f4, 2), (f4, 3), (types.uint8, 3), *[(f4, 3)] * 3)
     shape = types.NamedUniTuple(i8, len(Shape._fields), Shape)
     tuples = map(types.NamedTuple, (model, step, spare), (Model, Step, Spare))
     return (i8, *_arrays((i8, 2)), types.UniTuple(i8, 2), shape, *tuples)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engines.fastcpu.attention import PAGE, attend, page_bytes, place_head, remember
+from engines.fastcpu.attention import attend
+from engines.fastcpu.cache import PAGE, page_bytes, place_head, remember
 from engines.fastcpu.linear import ADD, GATE, LOG2_E, SET, project, quantize
 from engines.fastcpu.shape import DOWN, GATE_UP, OUT, QKV
 from engines.fastcpu.team import claim, finish, first_task
@@ -21,7 +22,7 @@ ROWS_AT_ONCE = 96
 class Model(NamedTuple):
     matrices: Any  # [4 * layers + 1, 5]: outputs, inputs, and the addresses of gains, columns and weights
     head_gains: Any  # [layers, 2, head]: the norms of queries and keys
-    layers: Any  # [layers, 2]: whether it uses RoPE, and its window
+    layers: Any  # [layers, 4]: whether it uses RoPE, its window, bytes per number of a key, its place in a page
     turns: Any  # [context + 1, head]: RoPE's cosines and sines. The last row turns nothing
     epsilon: float
 
@@ -45,13 +46,13 @@ class Spare(NamedTuple):
 
     row: Any  # [widest]
     sums: Any  # [rows at once, 64], int32
-    queries: Any  # [queries, head], int16
+    queries: Any  # [queries, 2 * head], int8
     query_scales: Any  # [queries]
     scores: Any  # [queries, 64]
     weights: Any  # [queries, 64], uint8
     mixed: Any  # [queries, head]
     masses: Any  # [queries, 16]
-    peaks: Any  # [queries, 4]: the highest ceiling so far, this page's, and the shares of old and new
+    shares: Any  # [4, queries]: the highest ceiling so far, this page's, and the shares of old and new
 
 
 def phases_for(layers: int, logits: bool) -> Any:
@@ -108,12 +109,13 @@ def _head(shape: Any, model: Any, step: Any, layer: int, row: int, position: int
     x = step.qkv[row][number * shape.head : (number + 1) * shape.head]
     gain = model.head_gains[layer, np.intp(number >= shape.heads)]
     turn = model.turns[position if model.layers[layer, 0] else -1]
-    return place_head(x, gain, turn, shape.normed_head, model.epsilon, out)
+    return place_head(x, gain, turn, shape.normed_head, model.epsilon, out, ZERO if number < shape.heads else 0)
 
 
 @inline
-def _offset(shape: Any, layer: int, key_head: int) -> int:
-    return (layer * shape.key_heads + key_head) * page_bytes(shape.head)
+def _offset(shape: Any, model: Any, layer: int, key_head: int) -> int:
+    _, _, key_bytes, start = model.layers[layer]
+    return start + key_head * page_bytes(shape.head, key_bytes)  # type: ignore[no-any-return]
 
 
 @inline
@@ -121,13 +123,16 @@ def _attention(shape: Any, model: Any, step: Any, kind: int, layer: int, task: i
     """For one block: store the keys and values, or, in the phase after, attend to them."""
     first, tokens, position, slot, key_head = step.blocks[task]
     head, group = shape.head, shape.heads // shape.key_heads
-    pages, offset = step.pages[slot], _offset(shape, layer, key_head)
-    queries, scales, mixed = spare.queries[thread], spare.query_scales[thread], spare.mixed[thread]
+    pages, offset = step.pages[slot], _offset(shape, model, layer, key_head)
+    _, window, key_bytes, _ = model.layers[layer]
+    queries = view(address_of(spare.queries[thread]), (tokens * group, head * key_bytes), np.int8)
+    scales, mixed = spare.query_scales[thread], spare.mixed[thread]
     if kind == REMEMBER:
         for token in range(tokens):
-            at, value = position + token, (shape.heads + shape.key_heads + key_head) * head
+            at, start = position + token, (shape.heads + shape.key_heads + key_head) * head
             scale = _head(shape, model, step, layer, first + token, at, shape.heads + key_head, queries[0])
-            remember(pages[at // PAGE] + offset, at % PAGE, queries[0], scale, step.qkv[first + token][value:])
+            value = step.qkv[first + token][start : start + head]
+            remember(pages[at // PAGE] + offset, at % PAGE, queries[0], scale, value)
         return
     for row in range(tokens * group):
         token, number = row // group, key_head * group + row % group
@@ -139,12 +144,11 @@ def _attention(shape: Any, model: Any, step: Any, kind: int, layer: int, task: i
         spare.weights[thread],
         mixed,
         spare.masses[thread],
-        spare.peaks[thread],
+        spare.shares[thread],
     )
-    window = model.layers[layer, 1]
     _, _, _, next_slot, next_head = step.blocks[(task + 1) % len(step.blocks)]
-    then = step.pages[next_slot, 0] + _offset(shape, layer, next_head)
-    attend(queries[: tokens * group], scales, group, position, window, pages, offset, then, space)
+    then = step.pages[next_slot, 0] + _offset(shape, model, layer, next_head)
+    attend(queries, scales, group, position, window, pages, offset, then, space)
     for token in range(tokens):
         for at in range(0, group * head, LANES):
             store(step.mixed[first + token], key_head * group * head + at, load(mixed, token * group * head + at))

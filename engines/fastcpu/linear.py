@@ -33,7 +33,7 @@ HALF_ROOT = math.sqrt(0.5)
 
 @kernel
 def quantize(x: Any, gain: Any, spare: Any, out: Any, zero: int) -> tuple[float, float]:
-    """out[width] = x * gain, rotated and rounded to int8. Returns the scale, and x's sum of squares.
+    """out[width] = x * gain (if any), rotated and rounded to int8. Returns the scale, and x's sum of squares.
 
     The rotation spreads a few huge values over the whole row. Weights and activations both get it, and it is
     orthogonal, so their product doesn't change.
@@ -43,8 +43,9 @@ def quantize(x: Any, gain: Any, spare: Any, out: Any, zero: int) -> tuple[float,
     for at in range(0, width, 64):
         a, b, c, d = load(x, at), load(x, at + 16), load(x, at + 32), load(x, at + 48)
         squares = squares + (multiply_add(a, a, b * b) + multiply_add(c, c, d * d))
-        a, b = hadamard(a * load(gain, at)), hadamard(b * load(gain, at + 16))
-        c, d = hadamard(c * load(gain, at + 32)), hadamard(d * load(gain, at + 48))
+        if gain is not None:
+            a, b, c, d = a * load(gain, at), b * load(gain, at + 16), c * load(gain, at + 32), d * load(gain, at + 48)
+        a, b, c, d = hadamard(a), hadamard(b), hadamard(c), hadamard(d)
         a, b, c, d = a + b, a - b, c + d, c - d
         store(spare, at, a + c)
         store(spare, at + 16, b + d)

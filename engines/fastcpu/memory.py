@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from engines.fastcpu.attention import PAGE
+from engines.fastcpu.cache import PAGE
 
 SLAB_BYTES = 32 * 2**20
 """Large enough that NumPy asks for huge pages."""

@@ -25,6 +25,8 @@ from engines.prompting.vocabulary import read_vocabulary
 STATIC_ROPES = ("default", "linear", "yarn", "llama3", "dynamic")
 """Their frequencies don't depend on the chat's length. (Dynamic ones only change beyond the model's context.)"""
 ROWS_AT_ONCE = 4096
+MOST_BLUR = 0.1
+"""How far 8 bits may move a layer's attention scores. At 0.05 in every layer, they add a KL divergence of 0.0002."""
 SAMPLE = (
     "The ferry left the harbour at 6:45, an hour late, because a lorry had stalled on the ramp. Most passengers went "
     'below for coffee. One stayed on deck and asked the mate how they steered in fog. "Radar, mostly," she said, '
@@ -36,18 +38,16 @@ SAMPLE = (
 
 
 @njit(**KERNEL)
-def _quantize_rows(rows: Any, ones: Any, spare: Any, out: Any, scales: Any) -> None:
+def _quantize_rows(rows: Any, spare: Any, out: Any, scales: Any) -> None:
     for row in range(len(rows)):
-        scales[row] = quantize(rows[row], ones, spare, out[row], 0)[0]
+        scales[row] = quantize(rows[row], None, spare, out[row], 0)[0]
 
 
 def pack_rows(rows: Any, biases: Any) -> tuple[Any, Any]:
     """From float32 [outputs, inputs]: weights [tiles, inputs / 4, 64, 4] and columns [tiles, 3, 64]."""
     outputs, inputs = rows.shape
     rounded, scales = np.empty(rows.shape, np.int8), np.empty(outputs, np.float32)
-    _quantize_rows(
-        np.ascontiguousarray(rows), np.ones(inputs, np.float32), np.empty(inputs, np.float32), rounded, scales
-    )
+    _quantize_rows(np.ascontiguousarray(rows), np.empty(inputs, np.float32), rounded, scales)
     weights = rounded.view(np.int32).reshape(-1, 64, inputs // 4).transpose(0, 2, 1).copy().view(np.int8)
     offsets = -128 * rounded.sum(1, dtype=np.int32)
     columns = np.stack([scales, biases.astype(np.float32), offsets.view(np.float32)])
@@ -115,6 +115,17 @@ class _Writer:
         self.matrix(4 * number + 3, *parts("mlp.down"), None)
 
 
+def _key_bytes(attention: Any, hidden: Any) -> int:
+    """Rounding moves a score in step with the lengths of its query and key, which a bias or a gain can make huge."""
+    lengths = []
+    for name in "qk":
+        heads = getattr(attention, f"{name}_proj")(hidden).unflatten(-1, (-1, attention.head_dim))
+        heads = getattr(attention, f"{name}_norm", torch.nn.Identity())(heads)
+        lengths.append(heads.square().sum(-1).mean((0, 1)).sqrt().view(attention.config.num_key_value_heads, -1))
+    blur = 0.008 * (lengths[0] * lengths[1]).max() / attention.head_dim
+    return 1 if blur <= MOST_BLUR else 2
+
+
 def _shape_of(config: Any, attention: Any) -> Shape:
     rope = config.rope_parameters
     if config.hidden_act != "silu":
@@ -149,6 +160,8 @@ def pack(source: Source, folder: Path) -> None:
     tokens = tokens[: min(160, config.max_position_embeddings)]
     chunks = [slice(first, min(first + ROWS_AT_ONCE, shape.vocab)) for first in range(0, shape.vocab, ROWS_AT_ONCE)]
     head_gains = np.ones((shape.layers, 2, shape.head), np.float32)
+    whole_window = getattr(config, "sliding_window", None) if config.model_type == "mistral" else None
+    layers: list[tuple[bool, int, int]] = []
 
     embedding = "model.embed_tokens.weight"
     with (folder / "embeddings.bin").open("wb") as file:
@@ -166,7 +179,11 @@ def pack(source: Source, folder: Path) -> None:
             if shape.normed_head:
                 head_gains[number] = [writer.heads(tensors[f"self_attn.{x}_norm.weight"].numpy()) for x in "qk"]
 
-        def put_away(layer: Any, *_: Any) -> None:
+        def put_away(layer: Any, inputs: Any, _: Any) -> None:
+            attention = layer.self_attn
+            window = getattr(attention, "sliding_window", whole_window) or 2**30
+            key_bytes = _key_bytes(attention, layer.input_layernorm(inputs[0]))
+            layers.append((getattr(attention, "use_rope", True), window, key_bytes))
             layer.to("meta")
 
         for layer in model.layers:
@@ -184,20 +201,15 @@ def pack(source: Source, folder: Path) -> None:
             writer.matrix(4 * shape.layers, weight.numpy(), np.zeros(len(weight)), gains.numpy(), rows.start)
             logits.append(hidden @ weight.T)
 
-    whole_window = getattr(config, "sliding_window", None) if config.model_type == "mistral" else None
-    layers = [
-        (getattr(attention, "use_rope", True), getattr(attention, "sliding_window", whole_window) or 2**30)
-        for attention in (layer.self_attn for layer in model.layers)
-    ]
     np.save(folder / "reference.npy", torch.cat(logits, 1).log_softmax(1).half().numpy())
     np.savez(
         folder / "small.npz",
         head_gains=head_gains,
-        layers=np.array(layers, np.int64),
         frequencies=rope.inv_freq.numpy(),
     )
     facts = {
         "shape": shape._asdict(),
+        "layers": layers,
         "epsilon": config.rms_norm_eps,
         "rope_gain": rope.attention_scaling,
         "longest": config.max_position_embeddings,

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from engines.errors import LoadError
-from engines.fastcpu.attention import PAGE, page_bytes
+from engines.fastcpu.cache import PAGE, page_bytes
 from engines.fastcpu.compiling import compiled_forward
 from engines.fastcpu.forward import ROWS_AT_ONCE, Model, Spare, Step, phases_for
 from engines.fastcpu.memory import Pages, aligned
@@ -28,13 +29,14 @@ class Runner:
 
     def __init__(self, folder: Path, facts: dict[str, Any], slots: int, context: int, threads: int) -> None:
         self.shape = shape = Shape(**facts["shape"])
-        self.page_bytes = shape.layers * shape.key_heads * page_bytes(shape.head)
+        sizes = [shape.key_heads * page_bytes(shape.head, key_bytes) for _, _, key_bytes in facts["layers"]]
+        *starts, self.page_bytes = accumulate(sizes, initial=0)
         self.pages = Pages(slots, context, self.page_bytes)
         self.lengths = [0] * slots
         self._context = context
         self._forward = compiled_forward()
         self._embeddings = np.asarray(np.memmap(folder / "embeddings.bin", np.float32, "r")).reshape(-1, shape.hidden)
-        self._model = self._load(folder, facts)
+        self._model = self._load(folder, facts, np.column_stack([facts["layers"], starts]).astype(np.int64))
         self._phases = [phases_for(shape.layers, logits) for logits in (False, True)]
         group = shape.heads // shape.key_heads
         self._block_tokens = max(1, QUERIES_AT_ONCE // group)
@@ -43,19 +45,19 @@ class Runner:
         self._spare = Spare(
             row=aligned((threads, self._widest), np.float32),
             sums=aligned((threads, max(ROWS_AT_ONCE, queries), 64), np.int32),
-            queries=aligned((threads, queries, shape.head), np.int16),
+            queries=aligned((threads, queries, 2 * shape.head), np.int8),
             query_scales=aligned((threads, queries), np.float32),
             scores=aligned((threads, queries, PAGE), np.float32),
             weights=aligned((threads, queries, PAGE), np.uint8),
             mixed=aligned((threads, queries, shape.head), np.float32),
             masses=aligned((threads, queries, 16), np.float32),
-            peaks=aligned((threads, queries, 4), np.float32),
+            shares=aligned((threads, 4, queries), np.float32),
         )
         self._make_room(1)
         self._logits = aligned((1, padded(shape.vocab)), np.float32)
         self._team = Team(threads)
 
-    def _load(self, folder: Path, facts: dict[str, Any]) -> Model:
+    def _load(self, folder: Path, facts: dict[str, Any], layers: Any) -> Model:
         shape, matrices = self.shape, np.array(self.shape.layout(), np.int64)
         # Read, not mapped: a file's pages aren't huge pages.
         self._packed = aligned((int(matrices[-1, 3] + 12 * matrices[-1, 0]),), np.uint8)
@@ -69,7 +71,7 @@ class Runner:
             turns[:-1, :, : shape.true_head // 2] = np.stack([np.cos(angles), np.sin(angles)], 1) * facts["rope_gain"]
             turns[-1, 0] = 1
             turns = turns.reshape(-1, shape.head)
-            return Model(matrices, small["head_gains"], small["layers"], turns, float(facts["epsilon"]))
+            return Model(matrices, small["head_gains"], layers, turns, float(facts["epsilon"]))
 
     def _make_room(self, rows: int) -> None:
         shape = self.shape

@@ -123,6 +123,11 @@ def _exp2(builder: Any, x: Any) -> Any:
     return builder.bitcast(builder.add(builder.bitcast(value, INTS), exponent), FLOATS)
 
 
+def _power_of_two(builder: Any, x: Any) -> Any:
+    whole = builder.fptosi(_larger(builder, x, FLOATS([-60.0] * LANES)), INTS)
+    return builder.bitcast(builder.shl(builder.add(whole, INTS([127] * LANES)), INTS([23] * LANES)), FLOATS)
+
+
 def _keep_between(builder: Any, vector: Any, low: Any, high: Any) -> Any:
     lanes = FLOATS([float(lane) for lane in range(LANES)])
     inside = builder.and_(builder.fcmp_ordered(">=", lanes, low), builder.fcmp_ordered("<", lanes, high))
@@ -140,6 +145,8 @@ hadamard = lanewise(_hadamard)
 """The 16-wide Hadamard transform, four times too long."""
 exp2 = lanewise(_exp2)
 """2 to the power of x, to 1 part in 10,000, for x up to 127. Below -80 it gives 2**-80."""
+power_of_two = lanewise(_power_of_two)
+"""Exactly 2 to a whole power of at most 0, but no less than 2**-60."""
 keep_between = lanewise(_keep_between)
 """Lanes from `low` up to, but not including, `high`. The others become minus infinity."""
 
@@ -172,17 +179,6 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
         builder.store(value, pointer, align=1)
 
     return types.void(array, types.intp, Vector), generate
-
-
-@intrinsic
-def power_of_two(_: Any, exponent: Any) -> Any:
-    """Exactly 2 to a whole power of at most 0, but no less than 2**-60."""
-
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        whole = builder.fptosi(_larger(builder, args[0], ir.FloatType()(-60)), I32)
-        return builder.bitcast(builder.shl(builder.add(whole, I32(127)), I32(23)), ir.FloatType())
-
-    return types.float32(types.float32), generate
 
 
 @intrinsic

@@ -64,7 +64,10 @@ def test_a_batch_shares_steps_and_keeps_its_order():
 
 
 def test_drafts_save_steps_and_change_nothing():
-    engine, passage = puppet(backend={"draft_cost": DraftCost(0.05)}), "It was a dark and stormy night; the rain fell in torrents."
+    engine, passage = (
+        puppet(backend={"draft_cost": DraftCost(0.05)}),
+        "It was a dark and stormy night; the rain fell in torrents.",
+    )
     reply = engine.generate([user(f"say {passage}")])
     assert reply == passage
     assert reply.accepted_tokens > 40 and len(engine.backend.steps) < 20
