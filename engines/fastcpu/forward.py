@@ -115,7 +115,7 @@ def _head(shape: Any, model: Any, step: Any, layer: int, row: int, position: int
 @inline
 def _offset(shape: Any, model: Any, layer: int, key_head: int) -> int:
     _, _, key_bytes, start = model.layers[layer]
-    return start + key_head * page_bytes(shape.head, key_bytes)  # type: ignore[no-any-return]
+    return start + key_head * page_bytes(shape.head, key_bytes)
 
 
 @inline

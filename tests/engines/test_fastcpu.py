@@ -54,6 +54,7 @@ MODELS = {
         },
     ),
     "qwen3": ("qwen3", {"head_dim": 128, "rope_parameters": {"rope_type": "yarn", "factor": 8.0} | SCALED}),
+    "long keys": ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e9}}),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
 }
 
@@ -71,7 +72,11 @@ def backend_for(folder, **options):
 
 def built(folder, name):
     kind, fields = MODELS[name]
-    return tiny_model(folder, kind, **fields)
+    model = tiny_model(folder, kind, **fields)
+    if name == "long keys":  # as in Qwen2.5's first layer: a huge bias, where RoPE turns slowest
+        model.model.layers[0].self_attn.k_proj.bias.data[-1] = 2000
+        model.save_pretrained(folder)
+    return model
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -117,7 +122,18 @@ def test_that_comparison_fails_when_a_part_is_missing(name, remove, tmp_path, pa
     assert mean_kl(logits_of(model, TOKENS), backend_logits(backend_for(tmp_path), TOKENS)) > CLOSE
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen3"])
+def test_only_a_layer_with_huge_keys_keeps_them_in_16_bits(tmp_path, packs_here, monkeypatch):
+    model = built(tmp_path / "chosen", "long keys")
+    expected, backend = logits_of(model, TOKENS), backend_for(tmp_path / "chosen")
+    assert backend._runner._model.layers[:, 2].tolist() == [2, 1]
+    assert mean_kl(expected, backend_logits(backend, TOKENS)) < CLOSE
+    monkeypatch.setattr(packing, "MOST_BLUR", np.inf)
+    built(tmp_path / "forced", "long keys")
+    with pytest.raises(LoadError, match="accurate"):
+        backend_for(tmp_path / "forced")
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen3", "long keys"])
 def test_logits_are_the_same_bits_however_tokens_are_batched(name, tmp_path, packs_here):
     built(tmp_path, name)
     expected, rng = backend_logits(backend_for(tmp_path, threads=1), TOKENS, 1), random.Random(1)
@@ -133,7 +149,7 @@ def test_logits_are_the_same_bits_however_tokens_are_batched(name, tmp_path, pac
     assert np.array_equal(backend.step([Feed(2, TOKENS[150:151], 1)])[0], expected[150])
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen2"])
+@pytest.mark.parametrize("name", ["mistral", "qwen2", "long keys"])
 def test_kernels_stay_inside_their_buffers_up_to_the_last_position(name, tmp_path, packs_here, monkeypatch):
     guards = []
 
