@@ -20,7 +20,7 @@ from engines.errors import Busy, ChatspaceError, ContextOverflow, EngineError, I
 from engines.options import EngineOptions
 from engines.prompting.messages import check_messages
 from engines.reasoning import split_reasoning
-from engines.reply import Reply, TokenLogprob
+from engines.reply import LogprobsSoFar, Reply, TokenLogprob
 from engines.sampling import Sampling
 
 SILENCE_SECONDS = 120
@@ -68,15 +68,16 @@ class _Transcript:
             )
 
     def reply(self, *, last: bool = False) -> Reply:
-        facts = {**self._facts, "seconds": time.perf_counter() - self._started, "logprobs": tuple(self._logprobs)}
+        facts = {**self._facts, "seconds": time.perf_counter() - self._started}
         if not last:
-            return Reply(self.text, **facts)
+            return Reply(self.text, logprobs=LogprobsSoFar(self._logprobs), **facts)
         calls = "".join(
             f'<tool_call>{{"name": {json.dumps(name)}, "arguments": {arguments or "{}"}}}</tool_call>'
             for name, arguments in self._calls.values()
         )
         text = self.text + "</think>" * bool(self._thinking and calls) + calls
-        return Reply(text, finish_reason="length" if self.finish_reason == "length" else "stop", **facts)
+        reason = "length" if self.finish_reason == "length" else "stop"
+        return Reply(text, finish_reason=reason, logprobs=tuple(self._logprobs), **facts)
 
 
 def _logprob(entry: Any) -> TokenLogprob:

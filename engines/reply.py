@@ -18,6 +18,21 @@ class TokenLogprob(NamedTuple):
         return self.data.decode(errors="replace")
 
 
+class LogprobsSoFar(Sequence[TokenLogprob]):
+    """What a growing list holds now. A copy for every reply would cost more with each token."""
+
+    def __init__(self, growing: list[TokenLogprob]) -> None:
+        self._growing, self._places = growing, range(len(growing))
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, where: Any) -> Any:
+        if isinstance(where, slice):
+            return tuple(self._growing[place] for place in self._places[where])
+        return self._growing[self._places[where]]
+
+
 class Reply(str):
     """All the text so far, with what is known about it."""
 
@@ -44,6 +59,11 @@ class Reply(str):
         reply = super().__new__(cls, text)
         vars(reply).update(facts)
         return reply
+
+    @property
+    def whole(self) -> str:
+        """The text as a chat keeps it: once there is any, behind its `opening`."""
+        return self.opening + self if self else ""
 
     @property
     def tokens_per_second(self) -> float:

@@ -9,7 +9,7 @@ from engines.contract import Visitor
 from engines.errors import ChatspaceError
 from engines.prompting.prompter import Prepared, Prompter
 from engines.reasoning import closer_of
-from engines.reply import FinishReason, Reply, TokenLogprob
+from engines.reply import FinishReason, LogprobsSoFar, Reply, TokenLogprob
 from engines.runtime.backend import Logits
 from engines.runtime.drafts import Drafter
 from engines.runtime.sampler import Sampler, largest, log_total
@@ -127,7 +127,7 @@ class Request:
             accepted_tokens=self._accepted,
             first_token_seconds=self._first_token_seconds,
             seconds=time.perf_counter() - self._started,
-            logprobs=tuple(self._logprobs),
+            logprobs=tuple(self._logprobs) if self.finish_reason else LogprobsSoFar(self._logprobs),
             opening=self.prompt.opening,
         )
         self.wake()

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from engines.contract import Visitor
 from engines.errors import EngineError, InvalidRequest, LoadError
-from engines.sampling import Sampling
 from engines.runtime.drafts import DraftCost
+from engines.sampling import Sampling
 from tests.fakes import HashBackend, assistant, engine_on, puppet, seeded, system, until, user
 
 ANN, BOB = Visitor("1", "ann"), Visitor("2", "bob")
@@ -71,6 +71,14 @@ def test_drafts_save_steps_and_change_nothing():
     reply = engine.generate([user(f"say {passage}")])
     assert reply == passage
     assert reply.accepted_tokens > 40 and len(engine.backend.steps) < 20
+
+
+def test_an_earlier_reply_keeps_the_log_probabilities_that_it_had():
+    *earlier, last = inline({"drafts": False}).stream("a", seeded(logprobs=True))
+    assert len(earlier) == 23
+    for reply in earlier:
+        assert tuple(reply.logprobs) == last.logprobs[: reply.completion_tokens]
+        assert reply.logprobs[-1:] == (reply.logprobs[-1],) == (last.logprobs[reply.completion_tokens - 1],)
 
 
 def test_drafts_stop_when_they_do_not_pay():
