@@ -115,7 +115,7 @@ class Chat:
         try:
             with contextlib.closing(self.engine.replies(prompt, sampling)) as replies:
                 for reply in replies:
-                    whole = (opening or reply.opening) + reply if reply else ""
+                    whole = Reply(reply, opening=opening or reply.opening).whole
                     if reply.finish_reason and self._post_process:
                         whole = self._post_process(whole)
                     delta = whole[len(shown) :] if whole.startswith(shown) else ""

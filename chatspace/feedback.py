@@ -2,15 +2,18 @@
 
 import json
 import logging
-import re
 import tempfile
 import threading
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import httpx2
+import huggingface_hub as hub
+
 from chatspace.records import new_id
 from engines.errors import EngineError, LoadError
+from engines.hub import REPO_NAME
 
 log = logging.getLogger("chatspace")
 
@@ -19,12 +22,8 @@ VERSION = 1
 
 def is_dataset(target: str) -> bool:
     """`user/name` is a dataset, unless it ends like a file or starts with a folder that exists."""
-    like_a_repo = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", target) and Path(target).suffix not in (
-        ".jsonl",
-        ".json",
-        ".txt",
-    )
-    return bool(like_a_repo) and not Path(target).parent.is_dir()
+    like_a_file = Path(target).suffix in (".jsonl", ".json", ".txt")
+    return bool(REPO_NAME.fullmatch(target)) and not like_a_file and not Path(target).parent.is_dir()
 
 
 class Feedback:
@@ -42,12 +41,8 @@ class Feedback:
             raise LoadError(f"Can't write feedback to {target} ({error.strerror}): pick another --feedback.") from None
 
     def _open_dataset(self, repo: str) -> None:
-        import httpx2
-        import huggingface_hub as hub
-
-        self._path = Path(
-            tempfile.mkdtemp(prefix="chatspace-"), f"{new_id()}.jsonl"
-        )  # so no restart overwrites another
+        name = f"{new_id()}.jsonl"  # so that no restart overwrites another's
+        self._path = Path(tempfile.mkdtemp(prefix="chatspace-"), name)
         try:
             hub.create_repo(repo, repo_type="dataset", private=True, exist_ok=True)
             if not hub.dataset_info(repo).private:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from engines.errors import LoadError
 from engines.machine import has_gpu, require_memory
 from engines.model_files import all_shards, choose_files
 from engines.options import EngineOptions, Report
+
+REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ class ChatChoice(Choice):
             return None
         delta: Json = {} if self._sent else {"role": "assistant", "content": ""}
         self._finished = finished = reply.finish_reason is not None
-        parts = split_reasoning(reply.opening + reply, finished=finished)
+        parts = split_reasoning(reply.whole, finished=finished)
         content, calls = parts.answer, list[Call]()
         if self._functions:
             content, calls = split_calls(content, self._functions, finished=finished)

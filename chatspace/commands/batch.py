@@ -74,7 +74,7 @@ async def _answer(engine: Engine, row: Row) -> Result:
             pass
     except InvalidRequest as error:
         return {"error": f"Line {row.line}: {error}"}
-    parts = split_reasoning(reply.opening + reply)
+    parts = split_reasoning(reply.whole)
     return {
         "reply": str(parts.answer),
         **({"reasoning": parts.reasoning} if parts.reasoning else {}),

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import logging
 import os
-import re
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 from chatspace.commands.space_folder import MARKER, SpacePlan, plan_space
 from chatspace.settings import PREFIX, Settings
 from engines.errors import ChatspaceError, InvalidRequest
+from engines.hub import REPO_NAME
 
 log = logging.getLogger("chatspace")
 
@@ -27,7 +27,7 @@ LONGEST_BUILD_SECONDS = 1800
 
 
 def run_deploy(settings: Settings, args: argparse.Namespace) -> None:
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", args.space):
+    if not REPO_NAME.fullmatch(args.space):
         raise InvalidRequest(f"{args.space} is not a Space's name, which looks like USER/SPACE.")
     if args.hardware not in (None, *(hardware.value for hardware in hub.SpaceHardware)):
         raise InvalidRequest(

@@ -78,9 +78,8 @@ class SpacePlan:
         if (settings.quantize or "").startswith("bnb") or "bnb" in settings.model.lower():
             extras.append("bitsandbytes>=0.51")
         lines = _shipped_file("requirements.txt").read_text(encoding="utf-8").splitlines()
-        lines = [
-            line for line in lines if line and not line.startswith(("#", "gradio", "mlx"))
-        ]  # the builder adds gradio
+        left_out = ("#", "mlx", "gradio")  # the builder adds gradio
+        lines = [line for line in lines if line and not line.startswith(left_out)]
         if hardware.startswith("zero"):
             lines = [ZERO_GPU_TORCH if re.match(r"torch\b", line) else line for line in lines]
         return "\n".join([*[CPU_TORCH] * hardware.startswith("cpu"), *lines, *extras, ""])

@@ -19,12 +19,17 @@ class Action(BaseModel):
     index: int = 0
 
 
-def apply(action: Action, chat: ChatRecord, values: Callable[[str], Values]) -> list[Node]:
-    """Change `chat`, and return the replies that the model should now write. `values` gives a side's settings."""
+def apply(action: Action, chat: ChatRecord, values: Callable[[Values, str], Values]) -> list[Node]:
+    """Change `chat`, and return the replies that the model should now write.
+
+    `values` turns the settings that the visitor chose into those that a side may use.
+    """
 
     def answer(question: str | None, *, may_compare: bool = False) -> list[Node]:
-        sides = ["", "b_"] if may_compare and values("")["mode"] == "Compare" else [""]
-        replies = [chat.add(Node(parent=question, role="assistant", settings=values(side))) for side in sides]
+        sides = ["", "b_"] if may_compare and values(chat.settings, "")["mode"] == "Compare" else [""]
+        replies = [
+            chat.add(Node(parent=question, role="assistant", settings=values(chat.settings, side))) for side in sides
+        ]
         chat.head, chat.compared = replies[0].id, [reply.id for reply in replies] if len(replies) > 1 else []
         return replies
 
@@ -37,9 +42,8 @@ def apply(action: Action, chat: ChatRecord, values: Callable[[str], Values]) -> 
         """A completion goes on as a completion, and a schema can't be picked up halfway."""
         if reply.text and reply.settings.get("schema"):
             raise InvalidRequest("A reply that follows a schema can't be continued: raise Max tokens, and retry.")
-        reply.settings = (
-            values("") | {"mode": reply.settings.get("mode", "Chat")} | ({"schema": ""} if reply.text else {})
-        )
+        kept = {"mode": reply.settings.get("mode", "Chat")} | ({"schema": ""} if reply.text else {})
+        reply.settings = values(chat.settings | kept, "")
         reply.begun = len(reply.text)
         reply.ended, chat.head, chat.compared = None, reply.id, []
         return [reply]
@@ -62,10 +66,8 @@ def apply(action: Action, chat: ChatRecord, values: Callable[[str], Values]) -> 
             return going_on(node)
         case "pick", "assistant" if node.tokens and 0 <= action.index < len(node.tokens):
             kept, others = node.tokens[: action.index], node.tokens[action.index][2]
-            picked = [(text, logprob, others) for text, logprob in others if text == action.text] or unscored(
-                action.text
-            )
-            tokens = [*kept, *picked[:1]]
+            known = [(text, logprob, others) for text, logprob in others if text == action.text]
+            tokens = [*kept, *(known[:1] or unscored(action.text))]
             text = "".join(token[0] for token in tokens)
             return going_on(
                 chat.add(Node(parent=node.parent, role="assistant", text=text, tokens=tokens, settings=node.settings))
@@ -76,9 +78,8 @@ def apply(action: Action, chat: ChatRecord, values: Callable[[str], Values]) -> 
             chat.head, chat.compared = chat.newest_below(node.id), []
         case "keep", "assistant":
             chat.head, chat.compared = node.id, []
-            chat.settings |= {name: node.settings[name] for name in PER_SIDE if name in node.settings} | {
-                "mode": "Chat"
-            }
+            chat.settings |= {name: node.settings[name] for name in PER_SIDE if name in node.settings}
+            chat.settings["mode"] = "Chat"
         case _:
             raise InvalidRequest("That can't be done with this message.")
     return []

@@ -42,7 +42,7 @@ def chat_function(service: Service) -> Callable[..., Any]:
             visitor = service.visitor(request.request, "gradio_client", request.session_hash)  # type: ignore[arg-type]
             async with contextlib.aclosing(service.stream(messages, sampling, visitor, PACE)) as replies:
                 async for reply in replies:
-                    yield str(split_reasoning(reply.opening + reply, finished=bool(reply.finish_reason)).answer)
+                    yield str(split_reasoning(reply.whole, finished=bool(reply.finish_reason)).answer)
         except ChatspaceError as error:
             raise gr.Error(str(error), print_exception=False) from None
 

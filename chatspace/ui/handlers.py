@@ -74,13 +74,13 @@ class Handlers:
     async def act(self, asked: Asked, visitor: Visitor) -> AsyncGenerator[View, None]:
         """A refused action changes nothing. The last view has `done` set."""
         service, run = self._service, self._run(asked.id)
-        refused = {"id": asked.id, "done": True, "refused": True}
+        ended = {"id": asked.id, "done": True}
         try:
             while asked.action.do != "show" and not service.ready and not service.closing and not run.stopped:
                 yield View({"id": asked.id, "status": service.status, "time": now()})
                 await asyncio.sleep(0.25)
             if run.stopped and not service.ready:
-                yield View(refused)
+                yield View(ended)
                 return
             if service.settings.lock and asked.action.files:
                 raise InvalidRequest("This demo doesn't take files.")
@@ -88,13 +88,13 @@ class Handlers:
                 async for view in views:
                     yield view
         except ChatspaceError as error:
-            yield View(refused | {"error": str(error)})
+            yield View(ended | {"error": str(error)})
         finally:
             self._runs.pop(asked.id, None)
 
     async def _views(self, asked: Asked, visitor: Visitor, run: _Run) -> AsyncGenerator[View, None]:
         service, chat, known = self._service, asked.chat, len(asked.chat.nodes)
-        replies = apply(asked.action, chat, lambda side: self.values(chat.settings, side))
+        replies = apply(asked.action, chat, self.values)
         changed = list({node.id: node for node in [*chat.nodes[known:], *replies]}.values())
         can = {*(service.engine.supports if service.ready else ()), *["rate"] * bool(service.settings.feedback)}
         transcript = Transcript(chat, visitor.id, can, bool(chat.settings.get("token_view")))
@@ -149,8 +149,6 @@ class Handlers:
     def _streams(self, chat: ChatRecord, replies: list[Node], visitor: Visitor, run: _Run) -> Streams:
         streams = []
         for node in replies:
-            if self._service.settings.lock:  # the mode of an old reply comes from the browser
-                node.settings["mode"] = "Chat"
             prompt = prompt_for(chat, node, node.settings, node.text)
             streams.append(self._service.stream(prompt, sampling_for(node.settings), visitor, PACE))
         return Streams(streams, run.changed)
@@ -166,7 +164,7 @@ class _Writing:
 
     def update(self, reply: Reply) -> str:
         """Returns what to say while there is no text to watch."""
-        self._node.text = self._begun + (reply.opening + reply if reply else "")
+        self._node.text = self._begun + reply.whole
         self._node.stats = Stats(**{name: getattr(reply, name) for name in Stats.model_fields})
         return waiting_words(reply) if reply.queue_position or not (reply or reply.completion_tokens) else ""
 
@@ -174,5 +172,5 @@ class _Writing:
         self.update(reply)
         self._node.ended = reply.finish_reason or otherwise
         if reply.logprobs or self._node.tokens:
-            opening = unscored(reply.opening if reply else "")
+            opening = unscored(reply.whole.removesuffix(reply))
             self._node.tokens = [*self._earlier_tokens, *opening, *tokens_of(reply, reply.logprobs)]

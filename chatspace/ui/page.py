@@ -92,7 +92,7 @@ class Page:
             asked = Asked.model_validate_json(payload)
         except (ValidationError, InvalidRequest) as error:
             reason = InvalidRequest.from_validation(error) if isinstance(error, ValidationError) else error
-            yield [{"done": True, "refused": True, "error": f"This chat can't be read. {reason}"}, *[gr.skip()] * 3]
+            yield [{"done": True, "error": f"This chat can't be read. {reason}"}, *[gr.skip()] * 3]
             return
         visitor = self._service.visitor(request.request, asked.visitor)  # type: ignore[arg-type]
         async with contextlib.aclosing(self._handlers.act(asked, visitor)) as views:

@@ -78,7 +78,7 @@ def test_a_locked_demo_ignores_the_browsers_settings():
 )
 def test_a_bad_setting_refuses_the_message(chosen, words):
     [view] = views(ChatRecord(settings=chosen), do="send", text="hi")
-    assert view.news["refused"] and words in view.news["error"]
+    assert "nodes" not in view.news and words in view.news["error"]
 
 
 def test_a_chat_stored_in_format_1_opens_whole():
