@@ -104,8 +104,8 @@ class FastCpuBackend(Backend):
         self._runner.lengths[target] = length
         return length
 
-    def prepare(self) -> bool:
-        return self._runner.pages.prepare()
+    def prepare(self, spare_bytes: int) -> bool:
+        return self._runner.pages.prepare(spare_bytes)
 
     def close(self) -> None:
         self._runner.close()

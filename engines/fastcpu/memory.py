@@ -38,9 +38,9 @@ class Pages:
             held.append(self._free.pop() if self._free else self._new_page())
             self.addresses[slot, len(held) - 1] = held[-1].ctypes.data
 
-    def prepare(self) -> bool:
+    def prepare(self, spare_bytes: int) -> bool:
         """Get one more page ready, if there are too few."""
-        if too_few := len(self._free) * self._page_bytes < READY_BYTES:
+        if too_few := (len(self._free) + 1) * self._page_bytes <= min(READY_BYTES, spare_bytes):
             self._free.append(self._new_page())
             self._free[-1].fill(0)
         return too_few

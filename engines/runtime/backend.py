@@ -70,8 +70,11 @@ class Backend(ABC):
     def snapshot(self, slot: int) -> None:  # noqa: B027 - only for caches that can't rewind freely
         """A later turn is likely to rewind to the slot's present length."""
 
-    def prepare(self) -> bool:
-        """Nobody is waiting: spend a few milliseconds on what speeds up the next request. True if there is more."""
+    def prepare(self, spare_bytes: int) -> bool:
+        """Nobody is waiting: spend a few milliseconds on what speeds up the next request. True if there is more.
+
+        `spare_bytes` is what the caches leave of their budget.
+        """
         return False
 
     def close(self) -> None:  # noqa: B027 - most back ends leave it to the garbage collector

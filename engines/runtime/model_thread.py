@@ -58,7 +58,7 @@ class ModelThread:
 
     def _serve(self, scheduler: Scheduler) -> None:
         while True:
-            while not scheduler.requests and self._inbox.empty() and scheduler.backend.prepare():
+            while self._inbox.empty() and scheduler.prepare():
                 pass
             while not scheduler.requests or not self._inbox.empty():
                 request = self._inbox.get()

@@ -61,6 +61,12 @@ class Scheduler:
                     self._run(plan)
         self._retire()
 
+    def prepare(self) -> bool:
+        """If there is no request, let the back end get a little more ready. True if there is more to do."""
+        with self._failing([]):
+            return not self.requests and self.backend.prepare(self._slots.spare_bytes)
+        return False
+
     @contextlib.contextmanager
     def _failing(self, requests: Iterable[Request]) -> Iterator[None]:
         try:

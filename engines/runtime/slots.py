@@ -40,6 +40,11 @@ class Slots:
         self._idle: dict[int, tuple[int, float]] = {}  # slot: its bytes and since when, the least recently used first
         self._idle_bytes = 0
 
+    @property
+    def spare_bytes(self) -> int:
+        """What the warm slots leave of the budget."""
+        return self.budget.total - self._idle_bytes
+
     def length(self, slot: int) -> int:
         return len(self._slots[slot].tokens)
 

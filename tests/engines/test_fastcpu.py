@@ -207,9 +207,10 @@ def test_the_models_usual_followers_are_found_once_and_save_steps_on_fresh_prose
 
 def test_an_idle_engine_gets_a_bounded_number_of_pages_ready():
     pages = Pages(1, 64 * 100, READY_BYTES // 4)
-    assert [pages.prepare() for _ in range(6)] == [True] * 4 + [False] * 2
+    assert [pages.prepare(READY_BYTES // 2) for _ in range(3)] == [True, True, False]
+    assert [pages.prepare(10 * READY_BYTES) for _ in range(3)] == [True, True, False]
     pages.resize(0, 65)
-    assert [pages.prepare() for _ in range(3)] == [True, True, False]
+    assert [pages.prepare(10 * READY_BYTES) for _ in range(3)] == [True, True, False]
 
 
 def test_a_warm_start_imports_neither_torch_nor_transformers_and_repeats_a_seeded_reply(small_model):

@@ -111,15 +111,19 @@ def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
     assert next(paste).read_tokens - before > 5 * engine.backend.chunk_tokens
 
 
-def test_the_back_end_prepares_only_while_nobody_waits():
-    chores = list(range(5))
-    engine = engine_on(HashBackend(prepare=lambda: bool(chores and chores.pop())))
-    until(lambda: not chores)
-    engine.backend.before_step = lambda feeds: chores.append(1)
-    engine.backend.prepare = lambda: seen.append(len(chores))
-    seen = []
-    engine.generate("a", seeded())
-    assert until(lambda: seen) == [len(engine.backend.steps)]
+def test_the_back_end_prepares_only_while_nobody_waits_and_within_the_budget():
+    calls = []
+
+    def prepare(spare_bytes):
+        calls.append((len(backend.steps), spare_bytes))
+        return 1 / 0 if len(calls) == 3 else len(calls) < 3
+
+    backend = HashBackend(prepare=prepare, memory_limit=5000)
+    engine = engine_on(backend, drafts=False)
+    until(lambda: len(calls) == 3)
+    assert engine.generate("a", seeded()) == alone("a", seeded())
+    until(lambda: len(calls) == 4)
+    assert calls == [(0, 5000)] * 3 + [(24, 5000 - 24)]
 
 
 @pytest.mark.parametrize("rewinds", [True, False])
