@@ -21,6 +21,8 @@ from engines.runtime.backend import Feed, Logits
 from engines.runtime.drafts import DraftCost
 from engines.runtime.snapshots import SnapshotBackend
 
+MOST_PADDING = 2
+
 
 class MlxBackend(SnapshotBackend):
     """Replies that are being written share one batched cache, which stays as it is until one joins or leaves."""
@@ -52,8 +54,7 @@ class MlxBackend(SnapshotBackend):
         self._step_bytes = sum(layer.nbytes for layer in probe)  # caches grow in steps of KVCache.step tokens
 
     def _forward(self, feeds: Sequence[Feed]) -> Logits:
-        together = [feed for feed in feeds if len(feed.tokens) == feed.wanted == 1 and self.lengths[feed.slot]]
-        together = together if self._can_batch and len(together) > 1 else []
+        together = self._worth_batching(feeds)
         slots = [feed.slot for feed in together]
         if slots != self._batched:
             self._split_batch()
@@ -77,10 +78,21 @@ class MlxBackend(SnapshotBackend):
             return np.empty((0, self.vocab_size), np.float32)
         return np.array(mx.concatenate([rows[feed.slot] for feed in feeds if feed.wanted]).astype(mx.float32))
 
+    def _worth_batching(self, feeds: Sequence[Feed]) -> list[Feed]:
+        """A batch pads every chat to its longest. One that would more than double the memory runs by itself."""
+        writers = [feed for feed in feeds if len(feed.tokens) == feed.wanted == 1 and self.lengths[feed.slot]]
+        sizes = sorted(self.memory(self.lengths[feed.slot]) for feed in writers)
+        while sizes and len(sizes) * sizes[-1] > MOST_PADDING * sum(sizes):
+            sizes = [size for size in sizes if size < sizes[-1]]
+        if not self._can_batch or len(sizes) < 2:
+            return []
+        return [feed for feed in writers if self.memory(self.lengths[feed.slot]) <= sizes[-1]]
+
     def _split_batch(self) -> None:
         slots, batch, self._batched, self._batch = self._batched, self._batch, [], []
         for row, slot in enumerate(slots):
             self._caches[slot] = [layer.extract(row) for layer in batch]
+            mx.eval([layer.state for layer in self._caches[slot]])  # or it would hold on to the whole batch
 
     def _own_cache(self, slot: int) -> list[Any]:
         if slot in self._batched:
@@ -102,7 +114,7 @@ class MlxBackend(SnapshotBackend):
         self._caches[slot] = copy.deepcopy(state)
 
     def memory(self, length: int) -> int:
-        return self._with_snapshots(-(-length // KVCache.step) * self._step_bytes)
+        return self._with_snapshots(MOST_PADDING * -(-length // KVCache.step) * self._step_bytes)
 
     def close(self) -> None:
         del self._model, self._caches, self._batch

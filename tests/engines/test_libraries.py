@@ -1,5 +1,6 @@
 """transformers, MLX and llama.cpp on model families that differ in their caches."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -11,6 +12,9 @@ import transformers
 import chatspace
 from benchmarks.models import checkpoint, write_gguf
 from chatspace import LoadError, Sampling, Visitor
+from engines.hub import fetch
+from engines.options import EngineOptions
+from engines.runtime.backend import Feed
 from engines.transformers.passes import Packed
 from tests.fakes import assistant, system, user
 from tests.tiny_models import ONLY_ASCII, greedy_text, tiny_model, tiny_multimodal
@@ -142,6 +146,22 @@ def test_mlx_writes_what_transformers_writes_warm_and_in_a_batch(family, tmp_pat
         assert warm == greedy_text(model, engine, chat, 12) and warm.cached_tokens > 55
     prompts = [[user("x" * size)] for size in (1, 20, 45)]
     assert engine.generate_batch(prompts, GREEDY) == [greedy_text(model, engine, prompt, 12) for prompt in prompts]
+
+
+def test_mlx_holds_no_more_memory_than_it_counts_as_chats_leave_a_batch(tmp_path):
+    import mlx.core as mx
+
+    from engines.mlx import MlxBackend
+
+    tiny_model(tmp_path, max_position_embeddings=4096)
+    options = EngineOptions()
+    backend = MlxBackend(fetch(str(tmp_path), None, options, print), options, print)
+    gc.collect()
+    before = mx.get_active_memory()
+    backend.step([Feed(slot, [5] * (3 if slot else 1500), 0) for slot in range(16)])
+    for left in range(16, 0, -1):
+        backend.step([Feed(slot, [5], 1) for slot in range(left)])
+        assert mx.get_active_memory() - before <= sum(map(backend.memory, backend.lengths.values()))
 
 
 def test_an_mlx_quantised_checkpoint_picks_mlx(small_model, tmp_path):
