@@ -99,4 +99,5 @@ def remember(page: int, position: int, key: Any, key_scale: float, value: Any) -
     for part in range(head // COLUMNS):
         for at in range(COLUMNS):
             values[part, position >> 2, at, position & 3] = key[part * COLUMNS + at]
-    facts[KEY_SCALE], facts[VALUE_BITS], facts[VALUE_INVERSE] = key_scale, -np.log2(inverse), inverse
+    facts[KEY_SCALE], facts[VALUE_BITS] = key_scale, -np.log2(inverse)
+    facts[VALUE_INVERSE] = inverse if inverse > 0 else 0  # a NaN here would reach the next chat to use the page

@@ -172,6 +172,18 @@ def test_kernels_stay_inside_their_buffers_up_to_the_last_position(name, tmp_pat
             backend.step([Feed(0, tokens, 1)])
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_one_chats_broken_numbers_do_not_reach_the_next_on_its_pages(bad, tmp_path, packs_here):
+    model = tiny_model(tmp_path)
+    model.model.embed_tokens.weight.data[319] = bad
+    model.save_pretrained(tmp_path)
+    backend, clean = backend_for(tmp_path, drafts=False), [Feed(0, [1, 2, 3], 1)]
+    expected = backend.step(clean).copy()
+    assert np.isnan(backend.step([Feed(0, [319] * 60, 1)])).all()
+    backend.rewind(0, 0)
+    assert np.array_equal(backend.step(clean), expected)
+
+
 @pytest.mark.parametrize("length", [300, 2000])
 def test_the_default_model_is_close_to_float32_on_real_text(length):
     folder = checkpoint(DEFAULT)
