@@ -46,6 +46,7 @@ class Scheduler:
         self._order: list[Request] = []
         self._seconds_per_token = PAUSE_SECONDS / 64
         self._passed_over = 0
+        self._reusable: dict[Request, int] = {}  # how much a request without a slot can expect to find cached
 
     def add(self, request: Request) -> None:
         self.requests.append(request)
@@ -87,6 +88,7 @@ class Scheduler:
             self._order = []
 
     def _pause(self, request: Request) -> None:
+        self._reusable.pop(request, None)
         if request.slot is not None:
             self._slots.release(request.slot)
             request.slot = None
@@ -116,7 +118,11 @@ class Scheduler:
         return running
 
     def _unread(self, request: Request) -> int:
-        return len(request.tokens) - (0 if request.slot is None else self._slots.length(request.slot))
+        if request.slot is not None:
+            return len(request.tokens) - self._slots.length(request.slot)
+        if request not in self._reusable:
+            self._reusable[request] = self._slots.best_source(request)[1]
+        return len(request.tokens) - self._reusable[request]
 
     def _plan(self, running: list[Request], running_bytes: int) -> dict[Request, Feed]:
         plan = {}

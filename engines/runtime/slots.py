@@ -50,7 +50,7 @@ class Slots:
 
     def acquire(self, request: Request, running_bytes: int) -> None:
         """Give `request` a slot that holds as much of its start as possible, short of the last token."""
-        source, length = self._best_source(request)
+        source, length = self.best_source(request)
         own = source in self._idle and self._slots[source].owner == request.visitor
         if not (own and length >= self._slots[source].settled):
             if not self._free:
@@ -68,7 +68,8 @@ class Slots:
         self._slots[source].settled = request.prompt.settled
         self.rewind(source, length)
 
-    def _best_source(self, request: Request) -> tuple[int, int]:
+    def best_source(self, request: Request) -> tuple[int, int]:
+        """The slot that holds most of what `request` may reuse, and how many tokens that is."""
         public = shared_length(request.tokens, self._public)
         best = (0, False, -1)
         for number, slot in self._slots.items():

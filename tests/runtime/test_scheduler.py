@@ -102,6 +102,14 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
     assert next(engine.stream("hello", seeded())).completion_tokens == 1
 
 
+def test_the_next_turn_of_a_long_chat_counts_as_short():
+    engine = inline()
+    engine.generate("a" * 2000, seeded(), visitor=ANN)
+    paste = engine.stream("b" * 1900, seeded(), visitor=BOB)
+    next(paste)
+    assert next(engine.stream("a" * 2020, seeded(), visitor=ANN)).completion_tokens == 1
+
+
 def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
     engine = inline()
     paste = engine.stream("b" * 3000, seeded())
