@@ -14,6 +14,7 @@ import huggingface_hub as hub
 from chatspace.records import new_id
 from engines.errors import EngineError, LoadError
 from engines.hub import REPO_NAME
+from engines.text_files import typed_path
 
 log = logging.getLogger("chatspace")
 
@@ -30,7 +31,7 @@ class Feedback:
     def __init__(self, target: str) -> None:
         self._uploads: Any = None
         self._lock = threading.Lock()
-        self._path = Path(target).expanduser()
+        self._path = typed_path(target)
         if is_dataset(target):
             self._open_dataset(target)
         try:

@@ -19,6 +19,7 @@ from engines.errors import LoadError
 from engines.machine import has_gpu, require_memory
 from engines.model_files import all_shards, choose_files
 from engines.options import EngineOptions, Report
+from engines.text_files import typed_path
 
 REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -117,8 +118,8 @@ def fetch(model: str, revision: str | None, options: EngineOptions, report: Repo
 
 
 def _local(name: str) -> Path | None:
-    with contextlib.suppress(OSError, RuntimeError):
-        if name and (path := Path(name).expanduser()).exists():
+    with contextlib.suppress(OSError):
+        if name and (path := typed_path(name)).exists():
             return path.absolute()
     return None
 

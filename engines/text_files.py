@@ -1,6 +1,7 @@
 """Reading the text files that people give us, and finding the ones in prompts/."""
 
 import json
+import os
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,11 @@ from engines.errors import InvalidRequest
 _PACKAGE = Path(__file__).parent
 PROMPTS = _PACKAGE / "prompts" if (_PACKAGE / "prompts").is_dir() else _PACKAGE.parent / "prompts"
 """Inside the package once it is installed, beside it in a checkout."""
+
+
+def typed_path(name: str | Path) -> Path:
+    """With `~` filled in. `Path.expanduser` would raise on a slip such as "~chat.json"."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def decode(data: bytes, name: str) -> str:

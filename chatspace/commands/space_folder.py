@@ -16,7 +16,7 @@ from chatspace.feedback import is_dataset
 from chatspace.settings import PREFIX, Settings
 from engines.errors import InvalidRequest
 from engines.hub import split_name
-from engines.text_files import PROMPTS
+from engines.text_files import PROMPTS, typed_path
 
 MARKER = "chatspace/server.py"
 """A Space that has this file is ours."""
@@ -105,7 +105,7 @@ class SpacePlan:
 
 def plan_space(settings: Settings, secrets: dict[str, str]) -> SpacePlan:
     for name in (settings.model, settings.base_model):
-        if name and not settings.base_url and (Path(name).expanduser().exists() or name.startswith((".", "/", "~"))):
+        if name and not settings.base_url and (typed_path(name).exists() or name.startswith((".", "/", "~"))):
             raise InvalidRequest(f"A Space can't read {name} on this machine: upload it to the Hub and give its id.")
     if settings.engine == "mlx" or settings.quantize == "gptq.int4":
         raise InvalidRequest("A Space can run neither MLX nor GPTQ, whose library would have to be compiled there.")
@@ -118,8 +118,8 @@ def plan_space(settings: Settings, secrets: dict[str, str]) -> SpacePlan:
     plan = SpacePlan(settings, {}, secrets, {})
     for name in sorted(settings.model_fields_set - ONLY_HERE):
         value = getattr(settings, name)
-        if name in ("presets", "prompt_format") and (Path(value).expanduser().is_file() or name == "presets"):
-            plan.own_files[place := f"prompts/own-{name}{Path(value).suffix}"] = _existing(Path(value).expanduser())
+        if name in ("presets", "prompt_format") and (typed_path(value).is_file() or name == "presets"):
+            plan.own_files[place := f"prompts/own-{name}{Path(value).suffix}"] = _existing(typed_path(value))
             value = place
         if name == "engine" and ":" in value:
             module = value.partition(":")[0].replace(".", "/") + ".py"

@@ -15,7 +15,7 @@ from engines.errors import ChatspaceError, InvalidRequest
 from engines.loading import open_engine
 from engines.prompting.messages import alternating
 from engines.reasoning import split_reasoning
-from engines.text_files import decode, read_json
+from engines.text_files import decode, read_json, typed_path
 
 CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 HELP = """\
@@ -130,8 +130,9 @@ class Terminal:
             self._say(self._with(messages[:-2]), messages[-2]["content"])
 
     def _save(self, name: str) -> None:
-        path = _path(name, "save")
-        text = json.dumps(export([ChatRecord.from_messages(self._chat.messages)]), ensure_ascii=False, indent=1)
+        path, messages = _path(name, "save"), self._chat.messages
+        messages += [{"role": "user", "content": self._unanswered}] if self._unanswered else []
+        text = json.dumps(export([ChatRecord.from_messages(messages)]), ensure_ascii=False, indent=1)
         try:
             with path.open("w" if path in self._saved else "x", encoding="utf-8", errors="replace") as file:
                 file.write(text)
@@ -144,16 +145,16 @@ class Terminal:
         records = read_chats(read_json(_path(name, "load")))
         if len(records) != 1:
             raise InvalidRequest(f"{name} holds {len(records)} chats. Export just one.")
-        messages = records[0].messages(records[0].head, records[0].settings.get("system"))
+        messages = alternating(records[0].messages(records[0].head, records[0].settings.get("system")))
         unanswered = messages.pop()["content"] if messages and messages[-1]["role"] == "user" else None
-        self._chat, self._unanswered = self._with(alternating(messages)), unanswered
+        self._chat, self._unanswered = self._with(messages), unanswered
         note(f"Loaded {len(messages)} messages." + " /retry answers the last one." * bool(unanswered))
 
 
 def _path(name: str, command: str) -> Path:
     if not name:
         raise InvalidRequest(f"Name a file: /{command} chat.json")
-    return Path(name.strip("'\"")).expanduser().absolute()
+    return typed_path(name.strip("'\"")).absolute()
 
 
 def run_chat(settings: ModelSettings, prompt: str) -> None:

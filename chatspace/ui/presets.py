@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from engines.errors import InvalidRequest
 from engines.sampling import SamplingDefaults
-from engines.text_files import PROMPTS, read_toml
+from engines.text_files import PROMPTS, read_toml, typed_path
 
 
 class Presets(BaseModel):
@@ -18,7 +18,7 @@ class Presets(BaseModel):
 
 
 def read_presets(path: Path | None) -> Presets:
-    path = path.expanduser() if path else PROMPTS / "presets.toml"
+    path = typed_path(path) if path else PROMPTS / "presets.toml"
     try:
         return Presets.model_validate(read_toml(path))
     except ValidationError as error:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from engines.contract import Message
@@ -13,7 +12,7 @@ from engines.errors import InvalidRequest, LoadError
 from engines.prompting.messages import without_system_role
 from engines.prompting.templates import JinjaTemplate, Template
 from engines.prompting.vocabulary import Vocabulary
-from engines.text_files import PROMPTS, read_text, read_toml
+from engines.text_files import PROMPTS, read_text, read_toml, typed_path
 
 
 @dataclass(frozen=True)
@@ -83,6 +82,6 @@ def choose_template(vocabulary: Vocabulary, prompt_format: str | None, names: It
     name = prompt_format or format_for(names)
     if name.lower() in formats():
         return replace(formats()[name.lower()], bos=tokens.get("bos_token", ""), eos=tokens.get("eos_token", ""))
-    if Path(name).expanduser().is_file():
-        return JinjaTemplate(read_text(Path(name).expanduser()), tokens)
+    if typed_path(name).is_file():
+        return JinjaTemplate(read_text(typed_path(name)), tokens)
     raise LoadError(f"--prompt-format {name} is neither a file nor one of {', '.join(formats())}.")

@@ -7,6 +7,9 @@ import pexpect
 import pytest
 
 from benchmarks.servers import ROOT
+from chatspace import Chat
+from chatspace.commands.terminal import Terminal
+from tests.fakes import assistant, puppet, user
 
 pytestmark = pytest.mark.slow
 
@@ -60,3 +63,13 @@ def test_a_session_on_a_real_terminal(tmp_path):
     [chat] = json.loads((tmp_path / "a.json").read_text())["chats"]
     assert [node["text"][:5] for node in chat["nodes"]] == ["hello", "You s", "one\nt", "You s", "count", "1 2 3"]
     assert chat["settings"] == {"system": "Be kind."}
+
+
+def test_questions_without_a_reply_survive_loading_and_saving_under_any_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.json").write_text(json.dumps([user("a"), assistant("b"), user("c"), user("d")]))
+    terminal = Terminal(Chat(puppet()))
+    for line in ("/load in.json", "/save ~out.json"):
+        terminal._handle(line)
+    [chat] = json.loads((tmp_path / "~out.json").read_text())["chats"]
+    assert [node["text"] for node in chat["nodes"]] == ["a", "b", "c\n\nd"]
