@@ -42,7 +42,7 @@ class EngineOptions(BaseModel):
     cache_memory: int | None = Field(
         default=None, ge=1, description="Megabytes for chats' caches. Default: up to a quarter of what is free."
     )
-    drafts: bool = Field(default=True, description="Guess tokens ahead, and check them. Same text, sooner.")
+    drafts: bool = Field(default=True, description="Guess tokens ahead, and keep those that the model picks too.")
     prompt_format: str | None = Field(default=None, description="A format's name, or a Jinja chat template file.")
     system_prompt: str | None = Field(default=None, description="The system prompt that chats start with.")
 

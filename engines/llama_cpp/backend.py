@@ -23,7 +23,7 @@ FULL_CHATS = 2
 """llama.cpp allocates its whole cache at the start. By default it holds this many chats of the full context."""
 
 ROWS_PER_TILE, MOST_FILLERS = 8, 3
-"""On a CPU, llama.cpp takes longer over five to seven rows than over eight. Such a batch is filled up."""
+"""On a CPU, llama.cpp takes longer just short of a multiple of eight rows. Single tokens are filled up to one."""
 
 _complaints: deque[str] = deque(maxlen=20)
 
