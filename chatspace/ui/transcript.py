@@ -102,7 +102,8 @@ class Transcript:
 
     def side(self, node: Node, label: str) -> Shown:
         """One of two finished replies that are being compared."""
-        return [_message("assistant", self._body(node, ""), PARTS.keep(node, label, facts(node.stats)))]
+        footer = PARTS.keep(node, label, facts(node.stats), ENDINGS.get(node.ended, ""))
+        return [_message("assistant", self._body(node, ""), footer)]
 
     def live(self, node: Node, prompt: str, status: str) -> Shown:
         """A reply that is being written, in parts, so that an update redraws only its end."""

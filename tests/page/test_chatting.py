@@ -285,6 +285,16 @@ def test_compare_streams_two_replies_and_keeps_either(tab):
     expect(tab.replies).to_contain_text("1 2 3")
 
 
+def test_the_second_side_starts_as_a_copy_of_the_first_and_says_how_it_ended(tab):
+    tab.set("#system-prompt", "Be kind.")
+    tab.set("#max-tokens", 5)
+    tab.choose("Compare")
+    expect(tab["#b-system-prompt textarea"]).to_have_value("Be kind.")
+    tab.start("count")
+    for side in ("#side-a", "#side-b"):
+        expect(tab[side]).to_contain_text("Cut off at the length limit")
+
+
 def test_completion_and_show_prompt(tab):
     tab.send("hi")
     tab.press("Show prompt")

@@ -24,6 +24,15 @@ def test_enter_sends_but_not_with_shift_or_while_composing(tab):
     assert tab.questions.text_content() == "one\ntwo!"
 
 
+def test_on_a_phone_a_notice_shows_above_the_open_list_of_chats(visit):
+    tab = visit(**PHONE)
+    tab.panel("chats")
+    tab.give_file("#import-file", "chat.md", b"# A chat")
+    expect(tab["#notice"]).to_contain_text("pick a JSON export")
+    tab.press("Dismiss")  # which fails if anything covers it
+    expect(tab["#notice"]).to_be_hidden()
+
+
 def test_a_phone_has_no_sideways_scroll_and_enter_breaks_the_line(visit):
     tab = visit(**PHONE)
     tab.box.press_sequentially("a\nb")

@@ -34,7 +34,7 @@ export async function showList() {
 
 function download(name, text, type) {
   const href = URL.createObjectURL(new Blob([text], { type }));
-  element("a", { href, download: name.replace(/[\\/:*?"<>|]/g, " ") }).click();
+  element("a", { href, download: name.replace(/[\\/:*?"<>|]/g, " ").replace(/\.+\./, ".") }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
@@ -52,7 +52,7 @@ async function importFile(file) {
   try {
     data = JSON.parse(new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer()));
   } catch (error) {
-    throw new Error(error instanceof SyntaxError ? `It is not valid JSON: ${error.message}.` : "It must be saved as UTF-8.");
+    throw new Error(error instanceof SyntaxError ? "It is not valid JSON: pick a JSON export or a list of messages." : "It must be saved as UTF-8.");
   }
   const parts = Array.isArray(data?.chats) ? [] : [data];
   let size = Infinity;

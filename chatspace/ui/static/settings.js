@@ -27,6 +27,15 @@ export function controlValues() {
   return shown.length === 1 ? shown[0] : shown;
 }
 
+/** Until it has settings of its own, the second side starts as a copy of the first. */
+function startSideB() {
+  const { settings } = session.chat;
+  const names = Object.values(session.about.kinds).flat();
+  if (names.some((name) => `b_${name}` in settings)) return;
+  for (const name of names.filter((name) => name in settings)) settings[`b_${name}`] = settings[name];
+  showSettings();
+}
+
 /** Takes in what the visitor has changed, and returns the names of those controls. */
 export function readControls(values) {
   const changed = (session.about?.controls ?? []).filter((name, at) => {
@@ -36,6 +45,7 @@ export function readControls(values) {
     return true;
   });
   if (shown) shown = values;
+  if (changed.includes("mode") && valueOf("mode") === "Compare") startSideB();
   if (changed.length) showMode(), save({ quietly: true });
   return changed;
 }
