@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_origin
 
-from chatspace.settings import PREFIX, ModelSettings, Settings
-from engines.errors import ChatspaceError
+from chatspace.settings import PREFIX, ModelSettings, Settings, closest
+from engines.errors import ChatspaceError, InvalidRequest
+from engines.options import flag_for
 
 if TYPE_CHECKING:
     from chatspace.server import Server
@@ -26,7 +27,7 @@ def _add_settings(parser: argparse.ArgumentParser, settings: type[ModelSettings]
             options.update(action="append", help=f"{field.description} May be given several times.")
         elif field.default not in (None, ""):
             options["help"] += f" Default: {field.default}."
-        group.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, **options)
+        group.add_argument(flag_for(name), default=argparse.SUPPRESS, **options)
     parser.set_defaults(settings=settings)
 
 
@@ -59,8 +60,19 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _explain_unknown(word: str, args: argparse.Namespace) -> str:
+    if not word.startswith("-"):
+        return f"{word!r} belongs to no flag: quote a value that has spaces, and repeat a flag for each value."
+    flag = word.partition("=")[0]
+    meant = closest(flag.lstrip("-").replace("-", "_"), args.settings)
+    advice = f"did you mean {flag_for(meant)}?" if meant else f"see `chatspace {args.command} --help`."
+    return f"{args.command} has no flag {flag}: {advice}"
+
+
 def _parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, Any]:
-    args = build_parser().parse_args(arguments)
+    args, unknown = build_parser().parse_known_args(arguments)
+    if unknown:
+        raise InvalidRequest(_explain_unknown(unknown[0], args))
     log = logging.getLogger("chatspace")
     if not log.handlers:
         log.addHandler(logging.StreamHandler())

@@ -5,6 +5,7 @@ import difflib
 import ipaddress
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, Self, get_origin
 
@@ -12,7 +13,7 @@ from pydantic import BaseModel, Field, SecretStr, ValidationError, ValidationInf
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from engines.errors import InvalidRequest
-from engines.options import EngineOptions
+from engines.options import EngineOptions, flag_for
 from engines.sampling import Sampling, SamplingDefaults
 
 PREFIX = "CHATSPACE_"
@@ -31,7 +32,7 @@ class ModelSettings(BaseSettings, SamplingDefaults, EngineOptions):
         except ValidationError as error:
             invalid = InvalidRequest.from_validation(error)
             name = (invalid.field or "").partition("[")[0]
-            source = "--" + name.replace("_", "-") if name in flags else PREFIX + name.upper()
+            source = flag_for(name) if name in flags else PREFIX + name.upper()
             raise InvalidRequest(f"{source}: {str(invalid).partition(': ')[2]}.", name) from None
 
     @field_validator("*", mode="before")
@@ -43,6 +44,8 @@ class ModelSettings(BaseSettings, SamplingDefaults, EngineOptions):
         with contextlib.suppress(ValueError):
             if isinstance(items := json.loads(value), list):
                 return items
+        if re.fullmatch(r"\[\s*'.*'\s*]", value, re.DOTALL):
+            raise ValueError('a list must be JSON, with double quotes, as in ["a", "b"]')
         return [value]
 
     def engine_options(self) -> EngineOptions:
@@ -58,7 +61,7 @@ class PageSettings(BaseModel):
     examples: tuple[str, ...] = Field(default=(), description="Messages that an empty chat offers.")
     presets: Path | None = Field(default=None, description="A file in place of prompts/presets.toml.")
     lock: bool = Field(
-        default=False, description="Fix the system prompt and sampling; turn off completion, uploads and /v1."
+        default=False, description="Fix the system prompt and sampling; turn off the other modes, attachments and /v1."
     )
     feedback: str | None = Field(default=None, description="Save rated chats to this file or private Hub dataset.")
 
@@ -110,9 +113,13 @@ def _refuse_misspelt_variables() -> None:
     """CHATSPACE_APIKEY must not leave a server open."""
     for variable in os.environ:
         name = variable.removeprefix(PREFIX).lower()
-        unknown = variable.startswith(PREFIX) and name not in Settings.model_fields
-        if unknown and (meant := difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0.8)):
-            raise InvalidRequest(f"There is no setting {variable}: did you mean {PREFIX}{meant[0].upper()}?")
+        if variable.startswith(PREFIX) and name not in Settings.model_fields and (meant := closest(name, Settings)):
+            raise InvalidRequest(f"There is no setting {variable}: did you mean {PREFIX}{meant.upper()}?")
+
+
+def closest(name: str, settings: type[BaseModel]) -> str | None:
+    """The setting that a misspelt name may stand for."""
+    return next(iter(difflib.get_close_matches(name, settings.model_fields, n=1, cutoff=0.8)), None)
 
 
 def on_a_space() -> bool:

@@ -10,12 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 from engines.doorbell import Doorbell
-from engines.errors import InvalidRequest
+from engines.errors import EngineError, InvalidRequest
 from engines.reply import Reply
 from engines.sampling import Sampling, SamplingDefaults
 
 Message = Mapping[str, Any]
 """OpenAI's shape, with `content` a string: role, content, and perhaps reasoning_content, tool_calls, tool_call_id."""
+
+ABILITIES = ("completion", "token_ids", "continue", "tools", "thinking", "render")
+"""An engine may take text to continue, token ids, a reply to go on with, tools and the template option
+`enable_thinking`, and may show its prompts."""
 
 HEARTBEAT_SECONDS = 0.25
 """A stream that is waiting still yields this often, so that it can always be closed."""
@@ -44,6 +48,14 @@ def as_conversation(prompt: Prompt) -> Conversation | None:
     if not isinstance(prompt, str) and len(prompt) > 0 and isinstance(prompt[0], Mapping):
         return Conversation(cast(Sequence[Message], prompt))
     return None
+
+
+def as_batch(prompts: Iterable[Prompt]) -> list[Prompt]:
+    """One prompt in place of several would be taken apart, and each letter or message answered."""
+    batch = None if isinstance(prompts, str | Conversation) else list(prompts)
+    if batch is None or any(isinstance(prompt, Mapping | int) for prompt in batch):
+        raise InvalidRequest("generate_batch takes a list of prompts. For one, use generate.", "prompts")
+    return batch
 
 
 class Visitor(NamedTuple):
@@ -76,8 +88,7 @@ class Engine(ABC):
     system_prompt: str | None = None
     """The one that new chats start with. `stream` doesn't add it."""
     supports: frozenset[str] = frozenset(SamplingDefaults.model_fields)
-    """The `Sampling` fields it honours, and any of: "completion" (text to continue), "token_ids", "continue",
-    "tools" (its template or server takes them), "thinking" (the template option `enable_thinking`), "render"."""
+    """The `Sampling` fields it honours, and its `ABILITIES`."""
 
     @abstractmethod
     def stream(
@@ -90,6 +101,8 @@ class Engine(ABC):
     ) -> Generator[Reply, None, None]:
         """`stream`, evened out for callers: each item is a `Reply`, and the last has a `finish_reason`."""
         texts = self.stream(prompt, (sampling or Sampling()).over(self.defaults), visitor=visitor)
+        if isinstance(texts, str):
+            raise EngineError(f"The {self.name} engine's stream must yield its text, not return it.")
         reply = Reply()
         try:
             for text in texts:
@@ -152,7 +165,7 @@ class Engine(ABC):
 
     def generate_batch(self, prompts: Iterable[Prompt], sampling: Sampling | None = None) -> list[Reply]:
         """The finished replies, in the order of `prompts`."""
-        return [self.generate(prompt, sampling) for prompt in prompts]
+        return [self.generate(prompt, sampling) for prompt in as_batch(prompts)]
 
     def render(self, prompt: Prompt, sampling: Sampling | None = None) -> Rendered:
         """What the model would be given. Raises what `stream` would raise for the same prompt."""

@@ -51,7 +51,9 @@ class InvalidRequest(ChatspaceError):
         # A union adds the name of each type that it tried, such as list[str], to the path.
         path = [part for part in complaint["loc"] if "[" not in str(part) and part not in ("str", "int")]
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".") or None
-        reason = complaint["msg"].removeprefix("Value error, ")
+        reason = (
+            complaint["msg"].removeprefix("Value error, ").replace("Extra inputs are not permitted", "no such setting")
+        )
         return cls(f"{field}: {reason}" if field else reason, field)
 
 

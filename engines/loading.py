@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pydantic import ValidationError
 
 from engines import machine
-from engines.contract import Engine
+from engines.contract import ABILITIES, Engine
 from engines.errors import InvalidRequest, LoadError, UnsupportedModel
-from engines.options import EngineOptions, Report
+from engines.options import EngineOptions, Report, flag_for
 from engines.sampling import Sampling, SamplingDefaults
 
 if TYPE_CHECKING:
@@ -40,11 +40,13 @@ ONLY_TRANSFORMERS = ("quantize", "precision", "compile", "trust_remote_code")
 EVERY_ENGINE = ("model", "engine", "system_prompt")
 
 
-def load(model: str, engine: str = "auto", **options: Any) -> Engine:
+def load(model: str | Path | None = None, engine: str = "auto", **options: Any) -> Engine:
     """Fetch and start a model. `options` are the command line's flags: `context=4096`, `temperature=0.2`."""
     defaults = Sampling(**{name: options.pop(name, None) for name in SamplingDefaults.model_fields})
+    if model is not None:
+        options["model"] = str(model)
     try:
-        checked = EngineOptions(model=str(model), engine=engine, **options)
+        checked = EngineOptions(engine=engine, **options)
     except ValidationError as error:
         raise InvalidRequest.from_validation(error) from None
     return open_engine(checked, defaults, log.info)
@@ -65,14 +67,10 @@ def open_engine(options: EngineOptions, defaults: Sampling, report: Report) -> E
     else:
         raise LoadError(f"There is no engine {options.engine}: use auto, {', '.join(LOCAL)}, openai or module:Class.")
     for name in defaults.model_fields_set - engine.supports:
-        raise LoadError(f"The {engine.name} engine can't honour {_flag(name)}: leave it out.")
+        raise LoadError(f"The {engine.name} engine can't honour {flag_for(name)}: leave it out.")
     engine.defaults = defaults.over(engine.defaults)
     engine.system_prompt = options.system_prompt or engine.system_prompt
     return engine
-
-
-def _flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
 
 
 def _changed(options: EngineOptions) -> list[str]:
@@ -82,7 +80,7 @@ def _changed(options: EngineOptions) -> list[str]:
 def _refuse(options: EngineOptions, engine: str, allowed: tuple[str, ...]) -> None:
     for name in _changed(options):
         if name not in allowed:
-            raise LoadError(f"The {engine} engine can't honour {_flag(name)}: leave it out, or change --engine.")
+            raise LoadError(f"The {engine} engine can't honour {flag_for(name)}: leave it out, or change --engine.")
 
 
 def _open_plug_in(options: EngineOptions) -> Engine:
@@ -91,7 +89,7 @@ def _open_plug_in(options: EngineOptions) -> Engine:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        plug_in = getattr(importlib.import_module(module), name)
+        plug_in = getattr(importlib.import_module(module.removesuffix(".py")), name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise LoadError(f"Can't import the engine {options.engine} ({error}): check its name and folder.") from None
     if not (isinstance(plug_in, type) and issubclass(plug_in, Engine)) or inspect.isabstract(plug_in):
@@ -99,6 +97,8 @@ def _open_plug_in(options: EngineOptions) -> Engine:
     takes = tuple(option for option in inspect.signature(plug_in).parameters if option in EngineOptions.model_fields)
     _refuse(options, options.engine, takes)
     engine = plug_in(**{option: getattr(options, option) for option in takes})
+    if unknown := sorted(set(engine.supports) - {*Sampling.model_fields, *ABILITIES}):
+        raise LoadError(f"{options.engine} supports {unknown[0]!r}, which is neither a Sampling field nor an ability.")
     engine.model = engine.model or (options.model if "model" in options.model_fields_set else name)
     return engine
 
@@ -110,7 +110,7 @@ def _candidates(options: EngineOptions, source: "Source") -> list[tuple[str, str
     if source.gguf:
         return [("llama-cpp", f"for the GGUF file {source.gguf.name}")]
     if picked := [name for name in _changed(options) if name in ONLY_TRANSFORMERS]:
-        return [("transformers", f"for {_flag(picked[0])}")]
+        return [("transformers", f"for {flag_for(picked[0])}")]
     if "quantization" in source.read_json("config.json"):
         return [("mlx", "for a checkpoint that MLX quantised")]
     if machine.is_apple_silicon():

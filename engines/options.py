@@ -13,6 +13,10 @@ Report = Callable[[str], None]
 DEFAULT_CONTEXT = 8192
 
 
+def flag_for(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
 class EngineOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import httpx2
 import openai
 
-from engines.contract import HEARTBEAT_SECONDS, Engine, Prompt, Visitor, as_conversation
+from engines.contract import HEARTBEAT_SECONDS, Engine, Prompt, Visitor, as_batch, as_conversation
 from engines.disk_cache import digest
 from engines.errors import Busy, ChatspaceError, ContextOverflow, EngineError, InvalidRequest, LoadError
 from engines.options import EngineOptions
@@ -159,7 +159,7 @@ class RemoteEngine(Engine):
 
     def generate_batch(self, prompts: Iterable[Prompt], sampling: Sampling | None = None) -> list[Reply]:
         with ThreadPoolExecutor(AT_ONCE) as pool:
-            return list(pool.map(lambda prompt: self.generate(prompt, sampling), prompts))
+            return list(pool.map(lambda prompt: self.generate(prompt, sampling), as_batch(prompts)))
 
     def close(self) -> None:
         if self._loop.is_running():

@@ -27,7 +27,7 @@ def decode(data: bytes, name: str) -> str:
     except UnicodeDecodeError:  # only now, since the library takes some valid UTF-8, such as "5€", for Windows-1252
         text = str(from_bytes(data, cp_isolation=["cp1252"]).best() or "\0")
     if "\0" in text:
-        raise InvalidRequest(f"{name} is not a text file, or its encoding is unclear: save it as UTF-8.")
+        raise InvalidRequest(f"{name} is not a text file, or its encoding is unclear: give plain text, in UTF-8.")
     return text
 
 

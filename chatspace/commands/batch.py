@@ -52,9 +52,8 @@ def _resumed(path: Path, rows: Sequence[Row], run: str) -> Iterator[tuple[Binary
                 expected = _encode(_head(rows[done], run))[:-1] + b", " if done < len(rows) else None
                 whole = line.endswith(b"\n")
                 if not expected or not (line.startswith(expected) or (not whole and expected.startswith(line))):
-                    raise InvalidRequest(
-                        f"Line {done + 1} of {path} isn't from these prompts, model and settings: pick another output file."
-                    )
+                    other = "these prompts" if run.encode() in line else "this model and these settings"
+                    raise InvalidRequest(f"Line {done + 1} of {path} isn't from {other}: pick another output file.")
                 if whole:
                     done, end, failed = done + 1, end + len(line), failed + line.startswith(expected + b'"error"')
             file.truncate(end)  # a last line that a kill cut short
@@ -103,6 +102,8 @@ async def _answer_all(engine: Engine, rows: Sequence[Row], write: Callable[[Row,
 
 def run_batch(settings: ModelSettings, source: Path, target: Path) -> int:
     """Returns the number of bad rows."""
+    if target.suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        raise InvalidRequest(f"Results are JSON Lines: name the output {target.with_suffix('.jsonl')}.")
     rows = read_rows(source)
     run = digest(settings.model, sorted(settings.model_dump(exclude=NO_EFFECT_ON_TEXT, exclude_defaults=True).items()))
     with _resumed(target, rows, run) as (file, done, failed):

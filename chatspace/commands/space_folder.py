@@ -122,7 +122,7 @@ def plan_space(settings: Settings, secrets: dict[str, str]) -> SpacePlan:
             plan.own_files[place := f"prompts/own-{name}{Path(value).suffix}"] = _existing(typed_path(value))
             value = place
         if name == "engine" and ":" in value:
-            module = value.partition(":")[0].replace(".", "/") + ".py"
+            module = value.partition(":")[0].removesuffix(".py").replace(".", "/") + ".py"
             plan.own_files[module] = _existing(Path(module))
         if isinstance(value, SecretStr):
             plan.secrets[PREFIX + name.upper()] = value.get_secret_value()

@@ -25,6 +25,7 @@ HELP = """\
 /save FILE      save it, in a file that the page can import too
 /load FILE      go on with a saved one
 /help           show this
+/exit           leave
 Alt-Enter breaks the line. Start with // to send a slash. Ctrl-C stops a reply; at the prompt it leaves."""
 
 
@@ -88,7 +89,7 @@ class Terminal:
 
     def _handle(self, line: str) -> None:
         commands = {"system": self._system, "retry": self._retry, "save": self._save, "load": self._load}
-        commands |= {"clear": self._clear, "help": lambda _: note(HELP)}
+        commands |= {"clear": self._clear, "help": lambda _: note(HELP), "exit": lambda _: sys.exit()}
         if command := re.fullmatch(r"/(\w+)(?:\s+(.*))?", line.rstrip(), re.DOTALL):
             if command[1] not in commands:
                 raise InvalidRequest(f"There is no command /{command[1]}. /help lists them.")

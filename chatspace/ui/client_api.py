@@ -34,8 +34,9 @@ def chat_function(service: Service) -> Callable[..., Any]:
             check_messages(messages)
             messages = [{"role": one["role"], "content": one["content"]} for one in messages]
             has_system = any(one["role"] == "system" for one in messages)
-            if service.settings.lock and (sampling.given() or system_prompt is not None or has_system):
-                raise InvalidRequest("This demo's system prompt and sampling settings are fixed.")
+            chosen = [*sorted(sampling.given()), *["the system prompt"] * (system_prompt is not None or has_system)]
+            if service.settings.lock and chosen:
+                raise InvalidRequest(f"This demo's settings are fixed: leave out {' and '.join(chosen)}.")
             system = service.engine.system_prompt if system_prompt is None else system_prompt
             if system and not has_system:
                 messages.insert(0, {"role": "system", "content": system})

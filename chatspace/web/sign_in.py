@@ -63,7 +63,7 @@ class SignIn:
         if not any(_same(text, credential) for text in given for credential in self._credentials):
             if given:
                 self._wrong.setdefault(address, set()).add(hash(tuple(given)))
-            problem = "That isn't right." if signing_in else ""
+            problem = "That isn't right." if given else ""
             return self._ask(request, 401, problem, {"WWW-Authenticate": "Bearer"})
         if not signing_in:
             return None
@@ -74,7 +74,9 @@ class SignIn:
 
     def _ask(self, request: Request, status: int, problem: str, headers: dict[str, str]) -> Response:
         if not _from_browser(request) or request.scope["path"] not in ("/", "/login"):
-            message = problem or "This server needs a credential: send it as 'Authorization: Bearer ...'."
+            forms = ["USER:PASSWORD"] * bool(self._settings.auth) + ["the API key"] * bool(self._settings.api_key)
+            advice = f"Send {' or '.join(forms)} as 'Authorization: Bearer ...'." * (status == 401)
+            message = f"{problem or 'This server needs a credential.'} {advice}".strip()
             return refusal(status, message, "invalid_api_key" if status == 401 else None, headers)
         framed = request.headers.get("sec-fetch-dest") == "iframe" and request.method == "GET"
         title, has_users = self._settings.title or "Sign in", bool(self._settings.auth)

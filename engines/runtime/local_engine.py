@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from engines.contract import HEARTBEAT_SECONDS, Engine, Prompt, Rendered, Visitor
+from engines.contract import HEARTBEAT_SECONDS, Engine, Prompt, Rendered, Visitor, as_batch
 from engines.doorbell import Doorbell
 from engines.errors import InvalidRequest
 from engines.options import EngineOptions
@@ -110,7 +110,7 @@ class LocalEngine(Engine):
 
     def generate_batch(self, prompts: Iterable[Prompt], sampling: Sampling | None = None) -> list[Reply]:
         # All are checked first, so that a bad prompt doesn't throw away finished work.
-        return self._finish_all([self._request(prompt, sampling, None) for prompt in prompts])
+        return self._finish_all([self._request(prompt, sampling, None) for prompt in as_batch(prompts)])
 
     def _finish_all(self, requests: list[Request]) -> list[Reply]:
         ended = threading.Event()

@@ -114,15 +114,20 @@ def test_other_results_are_never_overwritten(tmp_path):
     (source := tmp_path / "in.txt").write_text("say a\nsay b")
     run(source)
     out = tmp_path / "out.jsonl"
-    for prompts, content, settings in [
-        ("say a\nsay b", out.read_bytes(), {"seed": 1}),
-        ("say z", out.read_bytes(), {}),
-        ("say a", b"my notes", {}),
+    for prompts, content, settings, cause in [
+        ("say a\nsay b", out.read_bytes(), {"seed": 1}, "these settings"),
+        ("say z", out.read_bytes(), {}, "these prompts"),
+        ("say a", b"my notes", {}, ""),
     ]:
         source.write_text(prompts), out.write_bytes(content)
-        with pytest.raises(InvalidRequest, match="pick another output file"):
+        with pytest.raises(InvalidRequest, match=f"{cause}: pick another output file"):
             run(source, **settings)
         assert out.read_bytes() == content
+
+
+def test_results_are_not_written_into_a_file_named_like_a_table(tmp_path):
+    with pytest.raises(InvalidRequest, match=r"name the output .*out\.jsonl"):
+        run_batch(ModelSettings(), tmp_path / "in.txt", tmp_path / "out.CSV")
 
 
 def test_a_fault_of_the_engine_ends_the_run_and_is_not_written_as_a_result(tmp_path):

@@ -35,6 +35,12 @@ def test_every_setting_is_a_flag():
         (["--api-key", ""], {}, "--api-key: it is empty"),
         ([], {"CHATSPACE_PORT": "many"}, "CHATSPACE_PORT: "),
         ([], {"CHATSPACE_APIKEY": "x"}, "did you mean CHATSPACE_API_KEY"),
+        (["--titel", "x"], {}, "did you mean --title"),
+        (["--max_tokens=3"], {}, "no flag --max_tokens: did you mean --max-tokens"),
+        (["--frobnicate"], {}, "see `chatspace serve --help`"),
+        (["--examples", "a", "b"], {}, "'b' belongs to no flag"),
+        ([], {"CHATSPACE_EXAMPLES": "['a', 'b']"}, "CHATSPACE_EXAMPLES: a list must be JSON"),
+        (["--presets", "~nobody.toml"], {}, "Can't read ~nobody.toml"),
         (["--presets", "nowhere.toml"], {}, "Can't read nowhere.toml"),
     ],
 )

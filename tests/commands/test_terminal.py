@@ -73,3 +73,5 @@ def test_questions_without_a_reply_survive_loading_and_saving_under_any_name(tmp
         terminal._handle(line)
     [chat] = json.loads((tmp_path / "~out.json").read_text())["chats"]
     assert [node["text"] for node in chat["nodes"]] == ["a", "b", "c\n\nd"]
+    with pytest.raises(SystemExit):
+        terminal._handle("/exit")

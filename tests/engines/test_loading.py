@@ -15,7 +15,7 @@ from engines import loading, machine
 from engines.disk_cache import cached_folder
 from engines.hub import Source
 from engines.options import EngineOptions
-from tests.fakes import until
+from tests.fakes import puppet, until, user
 
 
 class Plain(Engine):
@@ -72,6 +72,29 @@ def test_a_plug_in_may_yield_plain_strings_and_take_options():
     engine = chatspace.load("a/b", f"{__name__}:Plain", context=99)
     assert engine.context == 99
     assert [(reply, reply.finish_reason) for reply in engine.generate_batch(["x", "y"])] == [("ab", "stop")] * 2
+
+
+class Returns(chatspace.Engine):
+    def stream(self, prompt, sampling=None, *, visitor=None):
+        return "hello"
+
+
+class Misspelt(Plain):
+    supports = frozenset({"max_token"})
+
+
+def test_slips_in_a_plug_in_are_named():
+    with pytest.raises(chatspace.EngineError, match="must yield"):
+        chatspace.load(engine=f"{__name__}.py:Returns").generate("x")
+    with pytest.raises(LoadError, match="'max_token'"):
+        chatspace.load(engine=f"{__name__}:Misspelt")
+
+
+@pytest.mark.parametrize("prompt", ["Hello", [1, 2], [user("a")], chatspace.Conversation([user("a")])])
+def test_one_prompt_is_not_taken_apart_into_a_batch(prompt):
+    for engine in (puppet(), chatspace.load(engine=f"{__name__}:Plain")):
+        with pytest.raises(chatspace.InvalidRequest, match="a list of prompts"):
+            engine.generate_batch(prompt)
 
 
 @pytest.fixture

@@ -72,6 +72,12 @@ def test_gradio_client_sees_only_chat_and_streams_it(unlocked):
     assert len(outputs) > 2 and len(outputs[-1]) == 99 and "Hello" in unlocked.service.engine.backend.seen
 
 
+def test_a_refusal_tells_a_wrong_credential_from_none_and_says_what_to_send(closed):
+    missing, wrong = (ask(closed, **headers).json()["error"]["message"] for headers in ({}, {"x_api_key": "secret"}))
+    assert missing.startswith("This server needs a credential.") and wrong.startswith("That isn't right.")
+    assert "Send USER:PASSWORD or the API key as" in wrong
+
+
 def test_guessing_is_slowed_down(monkeypatch):
     monkeypatch.setattr("chatspace.limits.WRONG_CREDENTIALS_PER_MINUTE", 2)
     with serving_app(api_key="the-key") as server:
