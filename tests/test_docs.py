@@ -29,11 +29,11 @@ def url():
 def test_the_snippets_run(page, url, tmp_path):
     env = {"PATH": f"{sys.prefix}/bin{os.pathsep}{os.environ['PATH']}", "CHATSPACE_MODEL": SMALL}
     options = {"cwd": tmp_path, "env": os.environ | env, "stdin": subprocess.DEVNULL, "check": True}
-    for language, code in SNIPPET.findall(page.read_text("utf-8")):
+    for language, code in SNIPPET.findall(page.read_text("utf-8").replace("http://127.0.0.1:7860", url)):
         if named := re.match(r"# (\w+\.\w+)\n", code):
             (tmp_path / named[1]).write_text(code)
         elif language == "python":
-            subprocess.run([sys.executable, "-c", code.replace("http://127.0.0.1:7860", url)], **options)
+            subprocess.run([sys.executable, "-c", code], **options)
         else:
             for line in code.splitlines():
                 if line.startswith("chatspace serve"):
