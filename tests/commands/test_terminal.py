@@ -1,7 +1,9 @@
 import json
 import os
+import signal
 import subprocess
 import sys
+from functools import partial
 
 import pexpect
 import pytest
@@ -33,9 +35,9 @@ def test_escape_codes_never_reach_the_terminal():
 
 def test_a_session_on_a_real_terminal(tmp_path):
     env = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-    terminal = pexpect.spawn(
-        sys.executable, COMMAND, cwd=ROOT, env=env, encoding="utf-8", timeout=30, dimensions=(24, 200)
-    )
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job's children ignore it
+    options = {"encoding": "utf-8", "timeout": 30, "dimensions": (24, 200), "preexec_fn": heed_ctrl_c}
+    terminal = pexpect.spawn(sys.executable, COMMAND, cwd=ROOT, env=env, **options)
 
     def enter(keys, *expected):
         terminal.expect_exact("\x1b[?2004h")  # the prompt is ready for a paste

@@ -22,7 +22,7 @@ def fine_tune(tmp_path, base_name, **lora):
     tuned = peft.get_peft_model(model, peft.LoraConfig(**{"target_modules": "all-linear", "r": 4, **lora})).eval()
     for name, parameter in tuned.named_parameters():
         if "lora_B" in name or "modules_to_save" in name:
-            parameter.data.normal_(0, 0.1)
+            parameter.data.normal_(0, 0.4 if "lora_B" in name else 0.1)
     tuned.peft_config["default"].base_model_name_or_path = base_name
     tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers="target_modules" in lora)
     tokenizer.save_pretrained(tmp_path / "adapter")
@@ -58,7 +58,7 @@ def test_an_adapter_fetches_its_base_and_agrees_with_peft(lora, tmp_path, hub):
 
         assert [token.logprob for token in top] == pytest.approx(best(tuned), abs=tolerance)
         with tuned.disable_adapter():
-            assert [token.logprob for token in top] != pytest.approx(best(tuned), abs=0.15)
+            assert [token.logprob for token in top] != pytest.approx(best(tuned), abs=0.2)
 
 
 def test_an_adapter_trained_on_a_multimodal_checkpoint_is_applied(tmp_path):
