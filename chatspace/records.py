@@ -43,6 +43,9 @@ def _check_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+ChatSettings = Annotated[dict[str, Any], AfterValidator(_check_settings)]
+
+
 class Stored(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -71,7 +74,7 @@ class Node(Stored):
     ended: Ending | None = None
     """`None` on a reply that is being written, or whose connection was lost."""
     stats: Stats | None = None
-    settings: Annotated[dict[str, Any], AfterValidator(_check_settings)] = {}
+    settings: ChatSettings = {}
     model: str | None = None
     revision: str | None = None
     begun: int = 0
@@ -90,7 +93,7 @@ class ChatRecord(Stored):
     id: str = Field(default_factory=new_id, pattern=ID)
     title: str = ""
     updated: int = Field(default_factory=now)
-    settings: Annotated[dict[str, Any], AfterValidator(_check_settings)] = {}
+    settings: ChatSettings = {}
     nodes: Items[Node] = []
     """Each comes after its parent."""
     head: str | None = None

@@ -59,8 +59,8 @@ def open_engine(options: EngineOptions, defaults: Sampling, report: Report) -> E
         _refuse(options, "openai", allowed=("base_url",))
         engine: Engine = RemoteEngine(options)
         report(f"Engine: openai, in front of {engine.model}")
-    elif ":" in options.engine:
-        engine = _open_plug_in(options)
+    elif options.plug_in:
+        engine = _open_plug_in(options, *options.plug_in)
         report(f"Engine: {options.engine}, as asked")
     elif options.engine in ("auto", *LOCAL):
         engine = _open_local(options, report)
@@ -83,13 +83,12 @@ def _refuse(options: EngineOptions, engine: str, allowed: tuple[str, ...]) -> No
             raise LoadError(f"The {engine} engine can't honour {flag_for(name)}: leave it out, or change --engine.")
 
 
-def _open_plug_in(options: EngineOptions) -> Engine:
+def _open_plug_in(options: EngineOptions, module: str, name: str) -> Engine:
     """A plug-in's constructor gets the options that it names as parameters."""
-    module, _, name = options.engine.partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        plug_in = getattr(importlib.import_module(module.removesuffix(".py")), name)
+        plug_in = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise LoadError(f"Can't import the engine {options.engine} ({error}): check its name and folder.") from None
     if not (isinstance(plug_in, type) and issubclass(plug_in, Engine)) or inspect.isabstract(plug_in):

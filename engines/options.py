@@ -50,6 +50,12 @@ class EngineOptions(BaseModel):
     prompt_format: str | None = Field(default=None, description="A format's name, or a Jinja chat template file.")
     system_prompt: str | None = Field(default=None, description="The system prompt that chats start with.")
 
+    @property
+    def plug_in(self) -> tuple[str, str] | None:
+        """The module and the class, for an engine of the owner's own."""
+        module, colon, name = self.engine.partition(":")
+        return (module.removesuffix(".py"), name) if colon else None
+
     def context_for(self, longest: int | None) -> int:
         """The context to run with, for a model that was made for at most `longest` tokens."""
         if self.context and longest and self.context > longest:

@@ -121,8 +121,8 @@ def plan_space(settings: Settings, secrets: dict[str, str]) -> SpacePlan:
         if name in ("presets", "prompt_format") and (typed_path(value).is_file() or name == "presets"):
             plan.own_files[place := f"prompts/own-{name}{Path(value).suffix}"] = _existing(typed_path(value))
             value = place
-        if name == "engine" and ":" in value:
-            module = value.partition(":")[0].removesuffix(".py").replace(".", "/") + ".py"
+        if name == "engine" and settings.plug_in:
+            module = settings.plug_in[0].replace(".", "/") + ".py"
             plan.own_files[module] = _existing(Path(module))
         if isinstance(value, SecretStr):
             plan.secrets[PREFIX + name.upper()] = value.get_secret_value()
