@@ -13,6 +13,7 @@ import threading
 from typing import Any
 
 from engines.errors import ChatspaceError, InvalidRequest, LoadError
+from engines.exiting import on_exit
 
 
 def run_apart(function: str, *args: Any, doing: str, seconds: float | None = None) -> Any:
@@ -22,6 +23,7 @@ def run_apart(function: str, *args: Any, doing: str, seconds: float | None = Non
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environment) as child,
+        on_exit(child.kill),
     ):
         assert child.stdin and child.stdout
         pickle.dump((function, args), child.stdin)

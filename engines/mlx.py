@@ -48,7 +48,11 @@ class MlxBackend(SnapshotBackend):
         self._batch: list[Any] = []
 
         probe = make_prompt_cache(self._model)
-        self.vocab_size = self._model(mx.array([[0]]), cache=probe).shape[-1]
+        try:
+            self.vocab_size = self._model(mx.array([[0]]), cache=probe).shape[-1]
+        except BaseException:
+            self.close()
+            raise
         self.rewinds_freely = all(type(layer) is KVCache for layer in probe)
         self._can_batch = all(hasattr(layer, "merge") for layer in probe)
         self._step_bytes = sum(layer.nbytes for layer in probe)  # caches grow in steps of KVCache.step tokens
@@ -119,3 +123,4 @@ class MlxBackend(SnapshotBackend):
     def close(self) -> None:
         del self._model, self._caches, self._batch
         mx.clear_cache()
+        mx.clear_streams()  # or MLX frees this thread's state as Python exits, and crashes it

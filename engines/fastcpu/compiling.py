@@ -1,7 +1,9 @@
 """Compiling the forward pass once per CPU and per version of the kernels."""
 
+import atexit
 import contextlib
 import threading
+from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import numba
 from filelock import FileLock
 from numba import types
+from numba.core import event
 
 from engines.disk_cache import digest, writable_folder
 from engines.fastcpu.forward import Model, Spare, Step, forward
@@ -20,7 +23,7 @@ SOURCES = digest([path.read_bytes() for path in sorted(Path(__file__).parent.glo
 BUILD = digest(SOURCES, TARGET, numba.__version__)
 """Numba's own cache doesn't notice a change to a function in another file, so each build has its own folder."""
 
-_lock = threading.Lock()
+_lock, _exiting = threading.Lock(), threading.Event()
 
 
 def _arrays(*kinds: tuple[Any, int]) -> list[Any]:
@@ -52,10 +55,34 @@ def _compile() -> Any:
     return compiled
 
 
-def compiled_forward() -> Any:
+class _UntilExit(event.Listener):
+    """Ends a compilation between two passes. Interrupted anywhere else, llvmlite can free memory twice."""
+
+    def on_start(self, _: object = None) -> None:
+        if _exiting.is_set():
+            raise SystemExit
+
+    on_end = on_start
+
+
+@atexit.register
+def _stop() -> None:
+    _exiting.set()
     with _lock:
-        return _compile()
+        pass
 
 
-def compile_in_background() -> None:
-    threading.Thread(target=compiled_forward, name="chatspace-compile", daemon=True).start()
+def compile_in_background() -> "Future[Any]":
+    """Gives the compiled forward pass."""
+    compiled, until_exit = Future[Any](), _UntilExit()
+
+    def work() -> None:
+        try:
+            with _lock, event.install_listener("numba:run_pass", until_exit):
+                until_exit.on_start()
+                compiled.set_result(_compile())
+        except BaseException as error:
+            compiled.set_exception(error)
+
+    threading.Thread(target=work, name="chatspace-compile", daemon=True).start()
+    return compiled

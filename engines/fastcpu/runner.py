@@ -10,7 +10,7 @@ import numpy as np
 
 from engines.errors import LoadError
 from engines.fastcpu.cache import PAGE, page_bytes
-from engines.fastcpu.compiling import compiled_forward
+from engines.fastcpu.compiling import compile_in_background
 from engines.fastcpu.forward import ROWS_AT_ONCE, Model, Spare, Step, phases_for
 from engines.fastcpu.memory import Pages, aligned
 from engines.fastcpu.shape import Shape, padded
@@ -34,7 +34,7 @@ class Runner:
         self.pages = Pages(slots, context, self.page_bytes)
         self.lengths = [0] * slots
         self._context = context
-        self._forward = compiled_forward()
+        self._forward = compile_in_background().result()
         self._embeddings = np.asarray(np.memmap(folder / "embeddings.bin", np.float32, "r")).reshape(-1, shape.hidden)
         self._model = self._load(folder, facts, np.column_stack([facts["layers"], starts]).astype(np.int64))
         self._phases = [phases_for(shape.layers, logits) for logits in (False, True)]

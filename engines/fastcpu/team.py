@@ -107,8 +107,12 @@ class Team:
 
     def __init__(self, threads: int) -> None:
         self._inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(threads - 1)]
-        for thread, inbox in enumerate(self._inboxes, 1):
-            threading.Thread(target=_help, args=(thread, inbox), name="chatspace-kernel", daemon=True).start()
+        self._helpers = [
+            threading.Thread(target=_help, args=place, name="chatspace-kernel", daemon=True)
+            for place in enumerate(self._inboxes, 1)
+        ]
+        for helper in self._helpers:
+            helper.start()
 
     def run(self, work: Callable[..., None], phases: int, *args: Any) -> None:
         """Call `work(thread, counters, NAP, *args)` on each thread.
@@ -121,8 +125,10 @@ class Team:
         work(0, counters, NAP, *args)
 
     def close(self) -> None:
-        for inbox in self._inboxes:
+        """Waits for the helpers: after an interrupted step, they may still be reading the weights."""
+        for inbox, helper in zip(self._inboxes, self._helpers, strict=True):
             inbox.put(None)
+            helper.join()
 
 
 def _help(thread: int, inbox: "queue.SimpleQueue[Any]") -> None:

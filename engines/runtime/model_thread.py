@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from engines.errors import EngineError
+from engines.exiting import interrupted_on_exit
 from engines.runtime.backend import Backend
 from engines.runtime.request import Request
 from engines.runtime.scheduler import Scheduler
@@ -23,7 +24,11 @@ class ModelThread:
         built: Future[Backend] = Future()
         self._thread = threading.Thread(target=self._main, args=(build, built), name="chatspace-model", daemon=True)
         self._thread.start()
-        self.backend = built.result()
+        try:
+            self.backend = built.result()
+        except BaseException:  # after Ctrl-C the build may still finish, and must then be freed
+            self._scheduler.set_result(None)
+            raise
 
     def start(self, scheduler: Scheduler) -> None:
         self._scheduler.set_result(scheduler)
@@ -47,14 +52,16 @@ class ModelThread:
 
     def _main(self, build: Callable[[], Backend], built: "Future[Backend]") -> None:
         try:
-            built.set_result(build())
+            with interrupted_on_exit():
+                backend = build()
         except BaseException as error:
             return built.set_exception(error)
+        built.set_result(backend)
         if scheduler := self._scheduler.result():
             self._serve(scheduler)
             for request in scheduler.requests:
                 request.fail(EngineError(CLOSED))
-        built.result().close()
+        backend.close()
 
     def _serve(self, scheduler: Scheduler) -> None:
         while True:

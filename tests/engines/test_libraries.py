@@ -162,6 +162,7 @@ def test_mlx_holds_no_more_memory_than_it_counts_as_chats_leave_a_batch(tmp_path
     for left in range(16, 0, -1):
         backend.step([Feed(slot, [5], 1) for slot in range(left)])
         assert mx.get_active_memory() - before <= sum(map(backend.memory, backend.lengths.values()))
+    backend.close()
 
 
 def test_an_mlx_quantised_checkpoint_picks_mlx(small_model, tmp_path):
