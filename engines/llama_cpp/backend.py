@@ -57,6 +57,7 @@ class LlamaCppBackend(SnapshotBackend):
         if self._on_gpu:
             settings.n_gpu_layers, self.draft_cost = -1, DraftCost(0.05)
         else:
+            self.gathering_steps = 4
             require_memory(sum(file.stat().st_size for file in source.weights), source.name)
         _complaints.clear()
         if not (model := llama.llama_model_load_from_file(bytes(source.folder / source.files[0]), settings)):

@@ -40,6 +40,9 @@ class Backend(ABC):
     """The most prompt tokens in one step."""
     smallest_chunk: int = 8
     """While others are writing, a chunk shrinks to keep their pauses short, but not below this."""
+    gathering_steps: int = 0
+    """For how many steps replies that have just begun wait for the short prompts that came with them. It pays where
+    writing can't share a chunk's pass over the weights."""
     draft_cost: DraftCost = DraftCost(0.1)
     followers: Followers = ()
     """Worth finding where `draft_cost` is low."""

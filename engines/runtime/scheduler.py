@@ -45,7 +45,7 @@ class Scheduler:
         self._drafts = drafts and backend.rewinds_freely
         self._order: list[Request] = []
         self._seconds_per_token = PAUSE_SECONDS / 64
-        self._passed_over = 0
+        self._passed_over = self._gathered = 0
         self._reusable: dict[Request, int] = {}  # how much a request without a slot can expect to find cached
 
     def add(self, request: Request) -> None:
@@ -127,19 +127,31 @@ class Scheduler:
     def _plan(self, running: list[Request], running_bytes: int) -> dict[Request, Feed]:
         plan = {}
         writers = [request for request in running if request.slot is not None and self._unread(request) == 1]
-        for request in writers:
+        readers = [request for request in running if request not in writers]
+        self._gathered = self._gathered + 1 if self._gathers(writers, readers) else 0
+        for request in [] if self._gathered else writers:
             assert request.slot is not None
             room = request.limit - len(request.tokens) - 1 if self._drafts else 0
             draft = request.drafter.draft(room, self.backend.draft_cost, len(writers))
             plan[request] = Feed(request.slot, [request.tokens[-1], *draft], 1 + len(draft))
-        if readers := [request for request in running if request not in plan]:
-            plan |= self._chunk(readers, running, running_bytes)
+        if readers:
+            plan |= self._chunk(readers, running, running_bytes, bool(plan))
         return plan
 
-    def _chunk(self, readers: list[Request], running: list[Request], running_bytes: int) -> dict[Request, Feed]:
+    def _gathers(self, writers: list[Request], readers: list[Request]) -> bool:
+        """Whether the writers sit this step out, so that people who came together write together."""
+        return (
+            self._gathered < self.backend.gathering_steps
+            and max((request.written for request in writers), default=0) == 1
+            and 0 < max(map(self._unread, readers), default=0) <= self.backend.chunk_tokens
+        )
+
+    def _chunk(
+        self, readers: list[Request], running: list[Request], running_bytes: int, beside_writers: bool
+    ) -> dict[Request, Feed]:
         """Short prompts from quiet addresses go first, unless the first in line has been passed over too often."""
         room = size = self.backend.chunk_tokens
-        if len(readers) < len(running):
+        if beside_writers:
             room = size = min(size, max(self.backend.smallest_chunk, int(PAUSE_SECONDS / self._seconds_per_token)))
         load = Counter(request.visitor.address for request in running)
         overdue = readers[:1] if self._passed_over >= MOST_PASSED_OVER else []

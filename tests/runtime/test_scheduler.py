@@ -29,10 +29,10 @@ ACTIONS = st.tuples(
 
 
 @settings(max_examples=120)
-@given(st.lists(ACTIONS, max_size=25), st.booleans(), st.booleans(), st.sampled_from([700, 10**6]))
-def test_whatever_else_happens_each_reply_is_what_it_would_be_alone(actions, rewinds, copies, budget):
-    no_copy = {} if copies else {"copy": lambda *_: 0}
-    engine = inline(rewinds_freely=rewinds, max_slots=4, max_running=3, context=700, memory_limit=budget, **no_copy)
+@given(st.lists(ACTIONS, max_size=25), st.booleans(), st.booleans(), st.sampled_from([700, 10**6]), st.integers(0, 2))
+def test_whatever_else_happens_each_reply_is_what_it_would_be_alone(actions, rewinds, copies, budget, gathering):
+    traits = {"rewinds_freely": rewinds, "gathering_steps": gathering} | ({} if copies else {"copy": lambda *_: 0})
+    engine = inline(max_slots=4, max_running=3, context=700, memory_limit=budget, **traits)
     asked = []
     for action, pick, size in actions:
         prompt, sampling, stream, last = asked[pick % len(asked)] if asked else ([user("x")], None, None, None)
@@ -93,6 +93,23 @@ def test_a_long_paste_is_read_in_chunks_beside_a_running_reply():
     progress = [next(paste) for _ in range(10)]
     assert progress == [""] * 10 and 0 < progress[0].read_tokens < progress[-1].read_tokens < 600
     assert next(running).completion_tokens == 12
+
+
+@pytest.mark.parametrize(("steps", "writers"), [(0, [0, 1, 2, 3, 4]), (2, [0, 0, 0, 3, 4]), (4, [0, 0, 0, 0, 4])])
+def test_people_who_come_together_write_together_after_a_bounded_wait(steps, writers):
+    engine = inline({"drafts": False}, gathering_steps=steps, smallest_chunk=32)
+    prompts = [letter * 30 for letter in "wxyz"]
+    assert engine.generate_batch(prompts, seeded()) == [alone(prompt, seeded()) for prompt in prompts]
+    assert [sum(len(feed.tokens) == 1 for feed in step) for step in engine.backend.steps[:5]] == writers
+
+
+@pytest.mark.parametrize(("written", "arriving"), [(2, "b" * 30), (1, "b" * 600)])
+def test_a_reply_under_way_waits_for_nobody_and_a_new_one_not_for_a_paste(written, arriving):
+    engine = inline({"drafts": False}, gathering_steps=4)
+    running = engine.stream("a", seeded())
+    next(reply for reply in running if reply.completion_tokens == written)
+    next(engine.stream(arriving, seeded()))
+    assert len(engine.backend.steps[-1]) == 2
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
