@@ -29,7 +29,18 @@ class MlxBackend(SnapshotBackend):
 
     def __init__(self, source: Source, options: EngineOptions, report: Report) -> None:
         super().__init__()
+        self._model: Any = None
+        self._caches: dict[int, list[Any]] = {}
+        self._batched: list[int] = []
+        self._batch: list[Any] = []
         report("Loading the model")
+        try:
+            self._load(source, options)
+        except BaseException:
+            self.close()
+            raise
+
+    def _load(self, source: Source, options: EngineOptions) -> None:
         require_memory(sum(file.stat().st_size for file in source.weights), source.name)
         with explained(source):
             try:
@@ -43,16 +54,9 @@ class MlxBackend(SnapshotBackend):
         dtype = str(tree_flatten(self._model.parameters())[0][1].dtype).rpartition(".")[2]
         self.precision = f"{bits}-bit" if bits else dtype
         self.chunk_tokens, self.draft_cost = (512, DraftCost(0.25)) if mx.metal.is_available() else (32, DraftCost(1))
-        self._caches: dict[int, list[Any]] = {}
-        self._batched: list[int] = []
-        self._batch: list[Any] = []
 
         probe = make_prompt_cache(self._model)
-        try:
-            self.vocab_size = self._model(mx.array([[0]]), cache=probe).shape[-1]
-        except BaseException:
-            self.close()
-            raise
+        self.vocab_size = self._model(mx.array([[0]]), cache=probe).shape[-1]
         self.rewinds_freely = all(type(layer) is KVCache for layer in probe)
         self._can_batch = all(hasattr(layer, "merge") for layer in probe)
         self._step_bytes = sum(layer.nbytes for layer in probe)  # caches grow in steps of KVCache.step tokens
@@ -121,6 +125,6 @@ class MlxBackend(SnapshotBackend):
         return self._with_snapshots(MOST_PADDING * -(-length // KVCache.step) * self._step_bytes)
 
     def close(self) -> None:
-        del self._model, self._caches, self._batch
+        self._model, self._caches, self._batch = None, {}, []
         mx.clear_cache()
         mx.clear_streams()  # or MLX frees this thread's state as Python exits, and crashes it

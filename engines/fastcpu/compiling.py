@@ -23,6 +23,7 @@ SOURCES = digest([path.read_bytes() for path in sorted(Path(__file__).parent.glo
 BUILD = digest(SOURCES, TARGET, numba.__version__)
 """Numba's own cache doesn't notice a change to a function in another file, so each build has its own folder."""
 
+THREAD = "chatspace-compile"
 _lock, _exiting = threading.Lock(), threading.Event()
 
 
@@ -48,7 +49,8 @@ def _compile() -> Any:
         compiled = numba.njit(**KERNEL, cache=True)(forward)
     finally:
         numba.config.CACHE_DIR = usual
-    with contextlib.suppress(OSError), FileLock(folder / "lock"):  # a full disk only loses the saved copy
+    # A full disk only loses the saved copy.
+    with contextlib.suppress(OSError), FileLock(folder / "lock").acquire(cancel_check=_exiting.is_set):
         compiled.compile(_signature())
     compiled.compile(_signature())
     compiled.disable_compile()
@@ -68,8 +70,9 @@ class _UntilExit(event.Listener):
 @atexit.register
 def _stop() -> None:
     _exiting.set()
-    with _lock:
-        pass
+    for thread in threading.enumerate():
+        if thread.name == THREAD and thread.is_alive():
+            thread.join()
 
 
 def compile_in_background() -> "Future[Any]":
@@ -84,5 +87,5 @@ def compile_in_background() -> "Future[Any]":
         except BaseException as error:
             compiled.set_exception(error)
 
-    threading.Thread(target=work, name="chatspace-compile", daemon=True).start()
+    threading.Thread(target=work, name=THREAD, daemon=True).start()
     return compiled

@@ -1,13 +1,18 @@
 """Programs that exit while a library is at work on another thread. test_exit.py runs them."""
 
 import atexit
+import contextlib
 import ctypes
 import sys
 import threading
 import time
 
+from filelock import FileLock
+
 import chatspace
+from engines import checkpoints
 from engines.apart import run_apart
+from engines.disk_cache import writable_folder
 from engines.runtime.model_thread import ModelThread
 
 
@@ -16,21 +21,35 @@ class SlowExit:
         sleep(0.5)
 
 
-def in_mid_reply(model, engine):
+def _clean_up_late():
     """Libraries clean up after a thread when Python has seen it end. As on a busy machine, that comes late here."""
-    libc, usual = ctypes.CDLL(None), ModelThread._main
+    usual = ModelThread._main
 
     def main(*args):
         usual(*args)
         if sys.platform == "linux":
+            libc = ctypes.CDLL(None)
             libc.__cxa_thread_atexit_impl(libc.usleep, ctypes.c_void_p(250_000), libc.usleep)
 
-    ModelThread._main = main
+    ModelThread._main, sys.slow_exit = main, SlowExit()
+
+
+def in_mid_reply(model, engine):
+    _clean_up_late()
     sampling = chatspace.Sampling(max_tokens=100, temperature=0, logit_bias={70: 100})
     stream = chatspace.load(model, engine).stream("Once upon a time", sampling)
     next(reply for reply in stream if reply.completion_tokens)
-    sys.slow_exit = SlowExit()
     return stream
+
+
+def _in_background(load, *args):
+    """As the server loads its model."""
+
+    def main():
+        with contextlib.suppress(chatspace.LoadError):
+            load(*args)
+
+    threading.Thread(target=main, daemon=True).start()
 
 
 def _while_building(work):
@@ -41,7 +60,7 @@ def _while_building(work):
             work()
             begun.set()
 
-    threading.Thread(target=ModelThread, args=[build], daemon=True).start()
+    _in_background(ModelThread, build)
     begun.wait(1)
 
 
@@ -49,6 +68,18 @@ def while_loading():
     import torch
 
     _while_building(lambda: torch.ones(300, 300) @ torch.ones(300, 300))
+
+
+def while_mlx_loads(model):
+    def read_for_ever(_):
+        weights_read.set()
+        while True:
+            time.sleep(0.01)
+
+    _clean_up_late()
+    weights_read, checkpoints.read_tokenizer = threading.Event(), read_for_ever
+    _in_background(chatspace.load, model, "mlx")
+    assert weights_read.wait(120)
 
 
 def while_packing():
@@ -64,6 +95,15 @@ def while_compiling():
 
     compiled = compile_in_background()
     time.sleep(0.5)
+
+
+def while_another_start_compiles():
+    from engines.fastcpu.compiling import BUILD, compile_in_background
+
+    (lock := FileLock(writable_folder(f"kernels/{BUILD}") / "lock")).acquire()
+    compile_in_background()
+    time.sleep(0.5)
+    return lock
 
 
 kept = globals()[sys.argv[1]](*sys.argv[2:])

@@ -27,9 +27,15 @@ def test_in_mid_reply(engine, small_model, small_gguf):
     assert leave("in_mid_reply", small_gguf if engine == "llama-cpp" else small_model, engine) == QUIET
 
 
-@pytest.mark.parametrize("moment", ["while_loading", "while_packing", "while_compiling"])
+@pytest.mark.parametrize(
+    "moment", ["while_loading", "while_packing", "while_compiling", "while_another_start_compiles"]
+)
 def test_before_the_model_is_ready(moment, tmp_path):
     assert leave(moment, HF_ASSETS_CACHE=str(tmp_path)) == QUIET
+
+
+def test_while_mlx_loads(small_model):
+    assert leave("while_mlx_loads", small_model) == QUIET
 
 
 def test_a_model_that_finishes_loading_after_ctrl_c_is_freed():
