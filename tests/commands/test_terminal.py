@@ -1,9 +1,7 @@
 import json
 import os
-import signal
 import subprocess
 import sys
-from functools import partial
 
 import pexpect
 import pytest
@@ -35,8 +33,7 @@ def test_escape_codes_never_reach_the_terminal():
 
 def test_a_session_on_a_real_terminal(tmp_path):
     env = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job's children ignore it
-    options = {"encoding": "utf-8", "timeout": 30, "dimensions": (24, 200), "preexec_fn": heed_ctrl_c}
+    options = {"encoding": "utf-8", "timeout": 30, "dimensions": (24, 200)}
     terminal = pexpect.spawn(sys.executable, COMMAND, cwd=ROOT, env=env, **options)
 
     def enter(keys, *expected):

@@ -50,11 +50,7 @@ def test_a_model_that_finishes_loading_after_ctrl_c_is_freed():
         def close(self):
             freed.set()
 
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            ModelThread(Backend)
-    finally:
-        signal.signal(signal.SIGINT, usual)
+    with pytest.raises(KeyboardInterrupt):
+        ModelThread(Backend)
     interrupted.set()
     assert freed.wait(10)
