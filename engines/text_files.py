@@ -6,13 +6,15 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+import chardet
 
 from engines.errors import InvalidRequest
 
 _PACKAGE = Path(__file__).parent
 PROMPTS = _PACKAGE / "prompts" if (_PACKAGE / "prompts").is_dir() else _PACKAGE.parent / "prompts"
 """Inside the package once it is installed, beside it in a checkout."""
+CODE_PAGES = ["mac_roman", "gb18030", "big5", *(f"cp{page}" for page in (850, 874, 932, 949, *range(1250, 1259)))]
+"""What spreadsheets save around the world."""
 
 
 def typed_path(name: str | Path) -> Path:
@@ -21,13 +23,17 @@ def typed_path(name: str | Path) -> Path:
 
 
 def decode(data: bytes, name: str) -> str:
-    """Unicode, or the Windows-1252 that Excel saves. A guess among more code pages is often silently wrong."""
+    """Unicode, or the Windows-1252 that Excel saves. Other code pages are too alike to read one on a guess."""
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:  # only now, since the library takes some valid UTF-8, such as "5€", for Windows-1252
-        text = str(from_bytes(data, cp_isolation=["cp1252"]).best() or "\0")
-    if "\0" in text:
-        raise InvalidRequest(f"{name} is not a text file, or its encoding is unclear: give plain text, in UTF-8.")
+        text, clear = data.decode(json.detect_encoding(data)), True
+    except UnicodeDecodeError:  # only now, since chardet misreads some valid UTF-8, such as "1+AGE-2"
+        telling = b"\n".join(line for line in data.splitlines() if not line.isascii())  # English would outvote them
+        guess = chardet.detect(telling, include_encodings=CODE_PAGES)["encoding"] or "ascii"
+        text = data.decode("cp1252", "replace")
+        partly_utf8 = not data.decode("utf-8", "ignore").isascii()
+        clear = not partly_utf8 and "\ufffd" not in text and text == data.decode(guess, "replace")
+    if not clear or "\0" in text:
+        raise InvalidRequest(f"{name} is not a text file, or its encoding is unclear: save it as plain text, in UTF-8.")
     return text
 
 
