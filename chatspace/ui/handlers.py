@@ -160,12 +160,16 @@ class _Writing:
     def __init__(self, node: Node, engine: Engine) -> None:
         self._node, self._begun = node, node.text
         self._earlier_tokens = node.tokens or unscored(node.text)
+        self._earlier_count = node.stats.completion_tokens if node.stats else 0
         node.model, node.revision = engine.model, engine.revision
 
     def update(self, reply: Reply) -> str:
         """Returns what to say while there is no text to watch."""
         self._node.text = self._begun + reply.whole
-        self._node.stats = Stats(**{name: getattr(reply, name) for name in Stats.model_fields})
+        self._node.stats = stats = Stats(**{name: getattr(reply, name) for name in Stats.model_fields})
+        # To the engine, what was written before Continue is part of the prompt.
+        stats.completion_tokens += self._earlier_count
+        stats.prompt_tokens = max(stats.prompt_tokens - self._earlier_count, 0)
         return waiting_words(reply) if reply.queue_position or not (reply or reply.completion_tokens) else ""
 
     def finish(self, reply: Reply, otherwise: Ending) -> None:

@@ -62,6 +62,18 @@ def test_a_stop_that_overtakes_its_message_still_stops_it():
     assert reply["ended"] == "stopped" and len(reply["text"]) < 500
 
 
+def test_a_continued_reply_counts_all_its_tokens_once():
+    def written(chat, **action):
+        views(chat, **action)
+        return chat.node(chat.head).stats
+
+    whole = written(ChatRecord(settings={"max_tokens": 12}), do="send", text="hello")
+    written(chat := ChatRecord(settings={"max_tokens": 4}), do="send", text="hello")
+    written(chat, do="continue", node=chat.head)
+    pieced = written(chat, do="continue", node=chat.head)
+    assert (pieced.prompt_tokens, pieced.completion_tokens) == (whole.prompt_tokens, 12)
+
+
 def test_a_locked_demo_ignores_the_browsers_settings():
     engine, chosen = puppet(system_prompt="The owner's."), {"system": "Mine.", "mode": "Completion", "max_tokens": 1}
     chat = ChatRecord(settings=chosen)
