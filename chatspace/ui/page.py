@@ -56,8 +56,9 @@ class Page:
         for style, scope in (("xcode", ".code"), ("github-dark", ".dark .code")):
             styles += HtmlFormatter(style=style).get_token_style_defs(scope)
         theme = gr.themes.Base(primary_hue="indigo", neutral_hue="zinc", **fonts)
-        # In the head, since Gradio rewrites the selectors of what it is given as `css`.
-        return {"theme": theme, "head": f"<style>{''.join(styles)}</style>", "footer_links": []}
+        # In the head, since Gradio rewrites the selectors of what it is given as `css`, and main.js comes too late.
+        framed = "<script>document.documentElement.classList.toggle('framed', top !== self)</script>"
+        return {"theme": theme, "head": f"{framed}<style>{''.join(styles)}</style>", "footer_links": []}
 
     def close(self) -> None:
         if self._feedback:

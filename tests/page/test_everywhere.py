@@ -118,13 +118,24 @@ REPORT_HEIGHT = "if (top !== self) setInterval(() => top.postMessage({ height: d
 
 def test_it_works_in_a_cross_site_frame_that_grows_with_it(visit, server):
     with framing(server.url) as site:
-        tab = visit(site.replace("127.0.0.1", "localhost"), script=REPORT_HEIGHT, wait=False)
+        roomy = {"width": 1300, "height": 900}  # Chromium stops drawing a cross-site frame that is scrolled away
+        tab = visit(site.replace("127.0.0.1", "localhost"), script=REPORT_HEIGHT, wait=False, viewport=roomy)
         tab.frame = tab.page.frames[1]
         tab.ready().send("say " + "line\n" * 80)
         expect(tab.replies).to_contain_text("line")
         expect(tab.page.locator("iframe")).to_have_css("height", "700px")
         tab.panel("chats")
         expect(tab.frame.get_by_role("link", name="open it directly")).to_have_attribute("href", server.url + "/")
+
+
+def test_a_frame_keeps_its_height_while_the_pages_script_is_on_its_way(visit, server):
+    with framing(server.url) as site:
+        tab = visit("about:blank", script=REPORT_HEIGHT, wait=False)
+        tab.page.route("**/main.js*", lambda route: None)
+        tab.page.goto(site.replace("127.0.0.1", "localhost"))
+        tab.page.frames[1].locator("#message textarea").wait_for()
+        tab.page.wait_for_timeout(500)
+        expect(tab.page.locator("iframe")).to_have_css("height", "700px")
 
 
 @pytest.mark.parametrize(

@@ -71,8 +71,6 @@ function learn(about) {
 
 export async function start(bridge) {
   while (!["#dialog", "#search", "header", "#message textarea", "#live"].every($)) await new Promise(requestAnimationFrame);
-  // In a frame that grows with its content, a height tied to the window's would grow for ever.
-  document.body.classList.toggle("framed", window.top !== window);
   $(".direct").href = location.href;
   const event = connect(bridge);
   window.chatspace = {
