@@ -7,6 +7,7 @@ from engines.loading import load
 from engines.reply import Reply
 from engines.sampling import Sampling
 
+__version__ = "0.1.0"
 __all__ = [
     "Chat",
     "ChatspaceError",

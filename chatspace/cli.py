@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_origin
 
+from chatspace import __version__
 from chatspace.settings import PREFIX, ModelSettings, Settings, closest
 from engines.errors import ChatspaceError, InvalidRequest
 from engines.options import flag_for
@@ -33,6 +34,7 @@ def _add_settings(parser: argparse.ArgumentParser, settings: type[ModelSettings]
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("chatspace", description="A fast chat demo for any Hugging Face model.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, settings: type[ModelSettings]) -> argparse.ArgumentParser:

@@ -1,3 +1,4 @@
+import importlib.metadata
 import subprocess
 import sys
 
@@ -49,6 +50,12 @@ def test_a_bad_setting_is_named(flags, variables, words, monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(SystemExit, match=words):
         main(["serve", *flags])
+
+
+def test_the_version_is_the_installed_one(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"chatspace {importlib.metadata.version('chatspace')}\n"
 
 
 def test_help_and_the_package_import_nothing_heavy():
