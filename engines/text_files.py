@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ PROMPTS = _PACKAGE / "prompts" if (_PACKAGE / "prompts").is_dir() else _PACKAGE.
 """Inside the package once it is installed, beside it in a checkout."""
 CODE_PAGES = ["mac_roman", "gb18030", "big5", *(f"cp{page}" for page in (850, 874, 932, 949, *range(1250, 1259)))]
 """What spreadsheets save around the world."""
+SIGNS = "£€°©®™×½²‘’“”–—…•\xa0".encode("cp1252")
+"""Lines of English with only these would mislead a guess, which goes by letters."""
+GARBLED = re.compile("\ufffd|[ÂÃ][^\0-\x7f]|â€|ï»¿")
+"""What undefined bytes and pieces of UTF-8 look like in Windows-1252."""
 
 
 def typed_path(name: str | Path) -> Path:
@@ -27,11 +32,10 @@ def decode(data: bytes, name: str) -> str:
     try:
         text, clear = data.decode(json.detect_encoding(data)), True
     except UnicodeDecodeError:  # only now, since chardet misreads some valid UTF-8, such as "1+AGE-2"
-        telling = b"\n".join(line for line in data.splitlines() if not line.isascii())  # English would outvote them
-        guess = chardet.detect(telling, include_encodings=CODE_PAGES)["encoding"] or "ascii"
+        telling = b"\n".join(line for line in data.splitlines() if not line.translate(None, SIGNS).isascii())
+        guess = chardet.detect(telling, include_encodings=CODE_PAGES, empty_input_encoding="cp1252")["encoding"]
         text = data.decode("cp1252", "replace")
-        partly_utf8 = not data.decode("utf-8", "ignore").isascii()
-        clear = not partly_utf8 and "\ufffd" not in text and text == data.decode(guess, "replace")
+        clear = text == data.decode(guess or "ascii", "replace") and not GARBLED.search(text)
     if not clear or "\0" in text:
         raise InvalidRequest(f"{name} is not a text file, or its encoding is unclear: save it as plain text, in UTF-8.")
     return text

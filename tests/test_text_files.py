@@ -16,7 +16,17 @@ def test_unicode_is_never_second_guessed(text, encoding):
     assert decode(text.encode(encoding), "a.txt") == text
 
 
-@pytest.mark.parametrize("text", [FRENCH, GERMAN, "What’s “a fair price” for a café – 5€?\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        FRENCH,
+        GERMAN + "Er sagte: „Das macht Spaß“.\n",
+        "What’s “a fair price” for a café – 5€?\n",
+        "Explain “entropy” simply.\n",
+        "Is £4.50 a fair price for lunch?\n" * 200,
+    ],
+    ids=["french", "german", "accent", "quotes", "pounds"],
+)
 def test_what_excel_saves_in_the_west_is_read(text):
     assert decode(text.encode("cp1252"), "a.txt") == text
 
