@@ -57,14 +57,16 @@ class Sampling(SamplingDefaults):
     @field_validator("response_format")
     @classmethod
     def _known_format(cls, value: dict[str, Any]) -> dict[str, Any]:
-        if value.get("type") not in ("text", "json_object", "json_schema"):
-            raise ValueError("its type must be text, json_object or json_schema")
-        details = value.get("json_schema")
-        if value["type"] == "json_schema" and not (
-            isinstance(details, dict) and isinstance(details.get("schema"), dict)
-        ):
-            raise ValueError("json_schema.schema must be a JSON schema")
-        return value
+        """InferenceClient sends its schema as `value`, and llama.cpp's clients as `schema`."""
+        rest = {name: part for name, part in value.items() if part is not None}
+        match rest.pop("type", None), list(rest.items()):
+            case ("text" | "json_object") as kind, []:
+                return {"type": kind}
+            case "json_schema", [("json_schema", {"schema": dict()} as details)]:
+                return {"type": "json_schema", "json_schema": details}
+            case "json_object", [("value" | "schema", dict() as schema)]:
+                return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+        raise ValueError("give the type text or json_object alone, or json_schema with a schema in json_schema.schema")
 
     @property
     def json_schema(self) -> dict[str, Any] | None:

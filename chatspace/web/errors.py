@@ -38,7 +38,9 @@ async def _ours(_: Request, error: Any) -> Response:
     return response_for(error)
 
 
-async def _http(_: Request, error: Any) -> Response:
+async def _http(request: Request, error: Any) -> Response:
+    if error.status_code == 404 and (path := request.url.path).startswith("/v1"):
+        return refusal(404, f"This server has no {path}: use /v1/chat/completions or /v1/completions.")
     return refusal(error.status_code, f"{error.detail}.", headers=error.headers)
 
 

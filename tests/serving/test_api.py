@@ -7,6 +7,7 @@ import httpx2
 import jsonschema
 import openai
 import pytest
+from huggingface_hub import InferenceClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from chatspace import Engine, limits
@@ -115,6 +116,21 @@ def test_a_schema_binds_the_answer_and_leaves_the_reasoning_free(client):
     assert (message.reasoning_content, message.content) == ("hm", '{"a": 1}')
 
 
+def test_a_schema_binds_however_the_client_spells_it(server, client):
+    hub = InferenceClient(base_url=f"{server.url}/v1", api_key="unused")
+    only = {"const": {"hot": True}}
+    replies = [
+        hub.chat_completion([user("say {}")], **schema(only)),
+        chat(client, "say {}", response_format={"type": "json_object", "schema": only, "json_schema": None}),
+    ]
+    assert [json.loads(reply.choices[0].message.content) for reply in replies] == [{"hot": True}] * 2
+
+
+def test_a_route_that_we_lack_is_named_with_those_to_use(client):
+    with pytest.raises(openai.NotFoundError, match=r"no /v1/responses.*/v1/chat/completions"):
+        client.responses.create(model="any", input="hi")
+
+
 @both_ways
 def test_a_tool_call_is_parsed(client, ask):
     call = '<tool_call>{"name": "weather", "arguments": {"hot": true}}</tool_call>'
@@ -185,6 +201,10 @@ def schema(body):
         ({"messages": [user([{"type": "image_url", "image_url": {"url": "data:,"}}])]}, "messages[0].content"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role"),
         ({"response_format": {"type": "xml"}}, "response_format"),
+        ({"response_format": {"type": "json_object", "json_schema": {"schema": WEATHER}}}, "response_format"),
+        ({"response_format": {"type": "text", "schema": WEATHER}}, "response_format"),
+        ({"response_format": {"type": "json_object", "value": "{}"}}, "response_format"),
+        ({"response_format": {"type": "json_object", "value": WEATHER, "schema": {}}}, "response_format"),
         (schema(nested(60)), "response_format"),
         (schema({"enum": list(range(200_000))}), "response_format"),
         (schema({"type": "string", "pattern": "("}), "response_format"),
