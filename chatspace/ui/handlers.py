@@ -160,7 +160,7 @@ class _Writing:
     def __init__(self, node: Node, engine: Engine) -> None:
         self._node, self._begun = node, node.text
         self._earlier_tokens = node.tokens or unscored(node.text)
-        self._earlier_count = node.stats.completion_tokens if node.stats else 0
+        self._earlier_count = node.stats.completion_tokens if node.stats else len(node.tokens or ())
         node.model, node.revision = engine.model, engine.revision
 
     def update(self, reply: Reply) -> str:

@@ -74,6 +74,12 @@ def test_a_continued_reply_counts_all_its_tokens_once():
     assert (pieced.prompt_tokens, pieced.completion_tokens) == (whole.prompt_tokens, 12)
 
 
+def test_the_tokens_kept_before_a_picked_one_are_counted():
+    views(chat := ChatRecord(settings={"max_tokens": 4, "token_view": True}), do="send", text="hello")
+    views(chat, do="pick", node=chat.head, index=2, text="u")
+    assert chat.node(chat.head).stats.completion_tokens == len(chat.node(chat.head).tokens) == 7
+
+
 def test_a_locked_demo_ignores_the_browsers_settings():
     engine, chosen = puppet(system_prompt="The owner's."), {"system": "Mine.", "mode": "Completion", "max_tokens": 1}
     chat = ChatRecord(settings=chosen)
