@@ -27,16 +27,20 @@ def typed_path(name: str | Path) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
+def _if_windows_1252(data: bytes) -> str | None:
+    telling = b"\n".join(line for line in data.splitlines() if not line.translate(None, SIGNS).isascii())
+    guess = chardet.detect(telling, include_encodings=CODE_PAGES, empty_input_encoding="cp1252")["encoding"]
+    text = data.decode("cp1252", "replace")
+    return text if text == data.decode(guess or "ascii", "replace") and not GARBLED.search(text) else None
+
+
 def decode(data: bytes, name: str) -> str:
     """Unicode, or the Windows-1252 that Excel saves. Other code pages are too alike to read one on a guess."""
     try:
-        text, clear = data.decode(json.detect_encoding(data)), True
+        text: str | None = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:  # only now, since chardet misreads some valid UTF-8, such as "1+AGE-2"
-        telling = b"\n".join(line for line in data.splitlines() if not line.translate(None, SIGNS).isascii())
-        guess = chardet.detect(telling, include_encodings=CODE_PAGES, empty_input_encoding="cp1252")["encoding"]
-        text = data.decode("cp1252", "replace")
-        clear = text == data.decode(guess or "ascii", "replace") and not GARBLED.search(text)
-    if not clear or "\0" in text:
+        text = _if_windows_1252(data)
+    if text is None or "\0" in text:
         raise InvalidRequest(f"{name} is not a text file, or its encoding is unclear: save it as plain text, in UTF-8.")
     return text
 
