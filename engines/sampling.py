@@ -12,6 +12,11 @@ StopStrings = Annotated[
 ]
 
 
+def schema_format(schema: Any, name: str = "reply") -> dict[str, Any]:
+    """The `response_format` that holds a reply to `schema`."""
+    return {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}
+
+
 class SamplingDefaults(BaseModel):
     """The part of `Sampling` that an owner can give defaults for."""
 
@@ -65,7 +70,7 @@ class Sampling(SamplingDefaults):
             case "json_schema", [("json_schema", {"schema": dict()} as details)]:
                 return {"type": "json_schema", "json_schema": details}
             case "json_object", [("value" | "schema", dict() as schema)]:
-                return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+                return schema_format(schema)
         raise ValueError("give the type text or json_object alone, or json_schema with a schema in json_schema.schema")
 
     @property

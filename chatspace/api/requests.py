@@ -10,7 +10,7 @@ from chatspace.records import Items
 from engines.contract import Conversation, Engine, Message, Prompt
 from engines.errors import InvalidRequest
 from engines.prompting.messages import text_of, with_tools_as_text
-from engines.sampling import Sampling, SamplingDefaults
+from engines.sampling import Sampling, SamplingDefaults, schema_format
 
 WITHOUT_EFFECT = ("metadata", "store", "service_tier", "safety_identifier", "prediction", "prompt_cache_retention")
 """These never change a reply, so they are accepted."""
@@ -137,8 +137,7 @@ class ChatRequest(Common):
         more: dict[str, Any] = {"max_tokens": self.max_completion_tokens, "top_logprobs": self.top_logprobs}
         limits.check_json(functions := self.functions(), "tools")
         if self.tool_choice not in ("none", "auto"):
-            schema = {"name": "tool_call", "schema": schema_of_call(functions)}
-            more["response_format"] = {"type": "json_schema", "json_schema": schema}
+            more["response_format"] = schema_format(schema_of_call(functions), "tool_call")
         return self._sampling(logprobs=self.logprobs, **more)
 
     def prompts(self, engine: Engine) -> list[Prompt]:

@@ -7,7 +7,7 @@ from typing import Any
 from chatspace.records import ChatRecord, Node
 from engines.contract import Conversation, Engine, Prompt
 from engines.errors import InvalidRequest
-from engines.sampling import Sampling
+from engines.sampling import Sampling, schema_format
 
 SLIDERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
 SAMPLING = (*SLIDERS, "seed", "stop")
@@ -63,10 +63,7 @@ def sampling_for(values: Values) -> Sampling:
         fields |= {"logprobs": True, "top_logprobs": ALTERNATIVES}
     if values.get("schema", "").strip():
         try:
-            fields["response_format"] = {
-                "type": "json_schema",
-                "json_schema": {"name": "reply", "schema": json.loads(values["schema"])},
-            }
+            fields["response_format"] = schema_format(json.loads(values["schema"]))
         except (ValueError, RecursionError) as error:
             raise InvalidRequest(f"The JSON schema in the settings is not valid JSON: {error}.") from None
     return Sampling(**fields)
