@@ -8,10 +8,10 @@ import numpy as np
 
 from benchmarks.models import DEFAULT, checkpoint, gguf_of
 from benchmarks.texts import Texts
-from engines.fastcpu.backend import FastCpuBackend, mean_kl
-from engines.hub import fetch
+from engines.backends.fastcpu.backend import FastCpuBackend, mean_kl
 from engines.options import EngineOptions
 from engines.runtime.backend import Backend, Feed, Logits
+from engines.sources.hub import fetch
 
 
 def float32_logits(folder: Path, tokens: Sequence[int]) -> Logits:
@@ -31,7 +31,7 @@ def backend_logits(backend: Backend, tokens: Sequence[int], chunk: int = 128) ->
 
 
 def main(model: str = DEFAULT) -> None:
-    from engines.llama_cpp.backend import LlamaCppBackend
+    from engines.backends.llama_cpp.backend import LlamaCppBackend
 
     folder, options = checkpoint(model), EngineOptions()
     backends: dict[str, Backend] = {"fastcpu": FastCpuBackend(fetch(str(folder), None, options, print), options, print)}

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import httpx2
 
-from chatspace.records import ChatRecord, new_id
+from chatspace.chats.records import ChatRecord, new_id
 
 Messages = list[dict[str, str]]
 SAMPLING = {"temperature": 0.7, "top_p": 0.95}

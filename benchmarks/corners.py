@@ -178,8 +178,8 @@ def limits() -> None:
     """What the tile alone reaches on two threads: streaming from memory, and multiplying from the cache."""
     from numba import njit
 
-    from engines.fastcpu.memory import aligned
-    from engines.fastcpu.tile import multiply
+    from engines.backends.fastcpu.kernels.tile import multiply
+    from engines.backends.fastcpu.memory import aligned
 
     @njit(nogil=True)
     def run(a: Any, start: int, stride: int, tiles: int, sums: Any) -> None:

@@ -19,7 +19,7 @@ from benchmarks.clients import PageClient
 from benchmarks.corners import run_named, served, texts
 from benchmarks.models import DEFAULT
 from benchmarks.workloads import crowd, said
-from chatspace.records import ChatRecord, export
+from chatspace.chats.records import ChatRecord, export
 
 COMMAND = [sys.executable, "-m", "chatspace"]
 TOKENS = 256

@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from engines.disk_cache import cached_folder, digest
-from engines.hub import fetch
 from engines.options import EngineOptions
+from engines.sources.disk_cache import cached_folder, digest
+from engines.sources.hub import fetch
 
 SMALL, DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct", EngineOptions().model
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

@@ -7,12 +7,7 @@ import uuid
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
-from engines.contract import Engine, Message, Prompt
-from engines.errors import InvalidRequest
-from engines.prompting.messages import check_messages
-from engines.reasoning import opening_of
-from engines.reply import Reply
-from engines.sampling import Sampling
+from chatspace.engines import Engine, InvalidRequest, Message, Prompt, Reply, Sampling, check_messages, opening_of
 
 
 class ChatReply(Reply):

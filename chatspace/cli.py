@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_origin
 
 from chatspace import __version__
+from chatspace.engines import ChatspaceError, InvalidRequest, flag_for
 from chatspace.settings import PREFIX, ModelSettings, Settings, closest
-from engines.errors import ChatspaceError, InvalidRequest
-from engines.options import flag_for
 
 if TYPE_CHECKING:
     from chatspace.server import Server

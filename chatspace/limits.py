@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sized
 from typing import Any, cast
 
-from engines.contract import Prompt, as_conversation
-from engines.errors import InvalidRequest
-from engines.sampling import Sampling
+from chatspace.engines import InvalidRequest, Prompt, Sampling, as_conversation
 
 BODY_BYTES = 16 * 2**20
 UPLOAD_BYTES = 10 * 2**20

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from engines.reply import Reply
+from chatspace.engines import Reply
 
 
 class Metrics:

@@ -14,13 +14,11 @@ import gradio as gr
 import qrcode
 
 from chatspace.api.routes import build_api
+from chatspace.engines import Engine, LoadError, is_zero_gpu
 from chatspace.service import Service
 from chatspace.settings import Settings, on_a_space
 from chatspace.ui.page import Page
 from chatspace.web.gate import Gate
-from engines.contract import Engine
-from engines.errors import LoadError
-from engines.machine import is_zero_gpu
 
 log = logging.getLogger("chatspace")
 

@@ -10,15 +10,25 @@ from dataclasses import dataclass, field
 from starlette.requests import HTTPConnection
 
 from chatspace import limits
+from chatspace.engines import (
+    Busy,
+    ChatspaceError,
+    Engine,
+    EngineError,
+    InvalidRequest,
+    LoadError,
+    NotReady,
+    Prompt,
+    Reply,
+    Sampling,
+    Visitor,
+    as_conversation,
+    digest,
+    is_zero_gpu,
+    open_engine,
+)
 from chatspace.metrics import Metrics
 from chatspace.settings import Settings
-from engines.contract import Engine, Prompt, Visitor, as_conversation
-from engines.disk_cache import digest
-from engines.errors import Busy, ChatspaceError, EngineError, InvalidRequest, LoadError, NotReady
-from engines.loading import open_engine
-from engines.machine import is_zero_gpu
-from engines.reply import Reply
-from engines.sampling import Sampling
 
 log = logging.getLogger("chatspace")
 

@@ -12,9 +12,7 @@ from typing import Any, Self, get_origin
 from pydantic import BaseModel, Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from engines.errors import InvalidRequest
-from engines.options import EngineOptions, flag_for
-from engines.sampling import Sampling, SamplingDefaults
+from chatspace.engines import EngineOptions, InvalidRequest, Sampling, SamplingDefaults, flag_for
 
 PREFIX = "CHATSPACE_"
 

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Sequence
 from typing import Self
 
-from engines.reply import Reply
+from chatspace.engines import Reply
 
 
 class Streams:

@@ -16,12 +16,22 @@ from typing import Any
 
 import gradio as gr
 
-from engines.contract import HEARTBEAT_SECONDS, Engine, Prompt, Rendered, Visitor
-from engines.errors import Busy, ChatspaceError, EngineError, LoadError
-from engines.loading import open_engine
-from engines.options import EngineOptions, Report
-from engines.reply import Reply
-from engines.sampling import Sampling
+from chatspace.engines import (
+    HEARTBEAT_SECONDS,
+    Busy,
+    ChatspaceError,
+    Engine,
+    EngineError,
+    EngineOptions,
+    LoadError,
+    Prompt,
+    Rendered,
+    Reply,
+    Report,
+    Sampling,
+    Visitor,
+    open_engine,
+)
 
 SLOWEST_TOKENS_PER_SECOND = 25
 LONGEST_SECONDS = 60

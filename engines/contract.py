@@ -9,10 +9,10 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
-from engines.doorbell import Doorbell
-from engines.errors import EngineError, InvalidRequest
-from engines.reply import Reply
-from engines.sampling import Sampling, SamplingDefaults
+from .errors import EngineError, InvalidRequest
+from .notifier import Notifier
+from .reply import Reply
+from .sampling import Sampling, SamplingDefaults
 
 Message = Mapping[str, Any]
 """OpenAI's shape, with `content` a string: role, content, and perhaps reasoning_content, tool_calls, tool_call_id."""
@@ -126,7 +126,7 @@ class Engine(ABC):
 
         `rest` gives the seconds to leave between replies. The first text and the last reply never wait.
         """
-        bell, pumped = Doorbell(), Future[None]()
+        notifier, pumped = Notifier(), Future[None]()
         latest: Reply | None = None
 
         def pump() -> None:
@@ -136,19 +136,19 @@ class Engine(ABC):
                     for reply in replies:
                         if pumped.cancelled():
                             return
-                        bell.ring(latest := reply)
+                        notifier.notify(latest := reply)
                 pumped.set_result(None)
             except Exception as error:
                 with contextlib.suppress(InvalidStateError):  # the reader has left
                     pumped.set_exception(error)
-            bell.ring()
+            notifier.notify()
 
         # A thread of its own, so that a flood of streams can't use up the web server's pool.
         threading.Thread(target=contextvars.copy_context().run, args=[pump], daemon=True).start()
         sent, ended = None, False
         try:
             while not ended:
-                await bell.wait(0 if sent is None else rest())
+                await notifier.wait(0 if sent is None else rest())
                 ended = pumped.done()
                 if latest is not None and latest is not sent:
                     yield (sent := latest)

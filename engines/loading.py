@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import ValidationError
 
-from engines import machine
-from engines.contract import ABILITIES, Engine
-from engines.errors import InvalidRequest, LoadError, UnsupportedModel
-from engines.options import EngineOptions, Report, flag_for
-from engines.sampling import Sampling, SamplingDefaults
+from .contract import ABILITIES, Engine
+from .errors import InvalidRequest, LoadError, UnsupportedModel
+from .options import EngineOptions, Report, flag_for
+from .sampling import Sampling, SamplingDefaults
+from .system import machine
 
 if TYPE_CHECKING:
-    from engines.hub import Source
+    from .sources.hub import Source
 
 log = logging.getLogger("chatspace")
 
@@ -31,10 +31,10 @@ class Local(NamedTuple):
 
 
 LOCAL = {
-    "fastcpu": Local("engines.fastcpu.backend:FastCpuBackend", "numba", "numba"),
-    "transformers": Local("engines.transformers.backend:TransformersBackend", "transformers", "transformers"),
-    "llama-cpp": Local("engines.llama_cpp.backend:LlamaCppBackend", "llama_cpp", "llama-cpp-python"),
-    "mlx": Local("engines.mlx:MlxBackend", "mlx_lm", 'mlx-lm "mlx[cpu]"' if sys.platform == "linux" else "mlx-lm"),
+    "fastcpu": Local(".backends.fastcpu.backend:FastCpuBackend", "numba", "numba"),
+    "transformers": Local(".backends.transformers.backend:TransformersBackend", "transformers", "transformers"),
+    "llama-cpp": Local(".backends.llama_cpp.backend:LlamaCppBackend", "llama_cpp", "llama-cpp-python"),
+    "mlx": Local(".backends.mlx:MlxBackend", "mlx_lm", 'mlx-lm "mlx[cpu]"' if sys.platform == "linux" else "mlx-lm"),
 }
 ONLY_TRANSFORMERS = ("quantize", "precision", "compile", "trust_remote_code")
 EVERY_ENGINE = ("model", "engine", "system_prompt")
@@ -54,7 +54,7 @@ def load(model: str | Path | None = None, engine: str = "auto", **options: Any) 
 
 def open_engine(options: EngineOptions, defaults: Sampling, report: Report) -> Engine:
     if options.engine == "openai" or (options.engine == "auto" and options.base_url):
-        from engines.remote import RemoteEngine
+        from .backends.remote import RemoteEngine
 
         _refuse(options, "openai", allowed=("base_url",))
         engine: Engine = RemoteEngine(options)
@@ -126,13 +126,13 @@ def _backend(name: str, options: EngineOptions) -> Callable[..., Any]:
         raise LoadError(f"The {name} engine needs a library that isn't installed: pip install {LOCAL[name].install}")
     module, _, backend = LOCAL[name].backend.partition(":")
     # Imported on the model's thread: MLX ties what it makes to the thread that made it.
-    return lambda *args: getattr(importlib.import_module(module), backend)(*args)
+    return lambda *args: getattr(importlib.import_module(module, __package__), backend)(*args)
 
 
 def _open_local(options: EngineOptions, report: Report) -> Engine:
-    from engines.adapters import with_adapter_merged
-    from engines.hub import fetch
-    from engines.runtime.local_engine import LocalEngine
+    from .runtime.local_engine import LocalEngine
+    from .sources.adapters import with_adapter_merged
+    from .sources.hub import fetch
 
     if options.engine != "auto":
         _backend(options.engine, options)  # refuse before a long download, not after

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from engines.errors import LoadError
+from .errors import LoadError
 
 Report = Callable[[str], None]
 """Takes one line on what loading is doing now."""

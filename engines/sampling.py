@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
-from engines.errors import InvalidRequest
+from .errors import InvalidRequest
 
 StopStrings = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],

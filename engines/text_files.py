@@ -9,7 +9,7 @@ from typing import Any
 
 import chardet
 
-from engines.errors import InvalidRequest
+from .errors import InvalidRequest
 
 _PACKAGE = Path(__file__).parent
 PROMPTS = _PACKAGE / "prompts" if (_PACKAGE / "prompts").is_dir() else _PACKAGE.parent / "prompts"

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from chatspace.api.tool_calls import Call, Functions, split_calls
-from engines.reasoning import split_reasoning
-from engines.reply import Reply, TokenLogprob
+from chatspace.engines import Reply, TokenLogprob, split_reasoning
 
 Json = dict[str, Any]
 

@@ -6,11 +6,19 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, m
 
 from chatspace import limits
 from chatspace.api.tool_calls import schema_of_call
-from chatspace.records import Items
-from engines.contract import Conversation, Engine, Message, Prompt
-from engines.errors import InvalidRequest
-from engines.prompting.messages import text_of, with_tools_as_text
-from engines.sampling import Sampling, SamplingDefaults, schema_format
+from chatspace.chats.records import Items
+from chatspace.engines import (
+    Conversation,
+    Engine,
+    InvalidRequest,
+    Message,
+    Prompt,
+    Sampling,
+    SamplingDefaults,
+    schema_format,
+    text_of,
+    with_tools_as_text,
+)
 
 WITHOUT_EFFECT = ("metadata", "store", "service_tier", "safety_identifier", "prediction", "prompt_cache_retention")
 """These never change a reply, so they are accepted."""

@@ -12,9 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from chatspace.api.choices import ChatChoice, Choice, Json, usage
 from chatspace.api.requests import Common
+from chatspace.engines import ChatspaceError
 from chatspace.streams import Streams
 from chatspace.web.errors import describe, response_for
-from engines.errors import ChatspaceError
 
 KEEP_ALIVE_SECONDS = 15
 EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]

@@ -11,11 +11,11 @@ from starlette.responses import JSONResponse, Response
 from chatspace.api.choices import ChatChoice, Choice, TextChoice
 from chatspace.api.requests import ChatRequest, CompletionRequest
 from chatspace.api.responses import Completion
+from chatspace.engines import Prompt
 from chatspace.service import Pace, Service
 from chatspace.streams import Streams
 from chatspace.web.errors import HANDLERS, refusal
 from chatspace.web.sign_in import presented
-from engines.contract import Prompt
 
 STREAMED, WHOLE = Pace(alone=25, shared=100), Pace(alone=1, shared=10)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from engines.runtime.text_stream import unfinished_tail
+from chatspace.engines import unfinished_tail
 
 OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<|tool_call|>", "<function=")
 _BETWEEN = re.compile(

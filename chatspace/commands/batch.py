@@ -14,13 +14,17 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from chatspace.commands.batch_input import Row, read_rows
+from chatspace.engines import (
+    Conversation,
+    Engine,
+    InvalidRequest,
+    Reply,
+    digest,
+    open_engine,
+    split_reasoning,
+    writable_folder,
+)
 from chatspace.settings import ModelSettings
-from engines.contract import Conversation, Engine
-from engines.disk_cache import digest, writable_folder
-from engines.errors import InvalidRequest
-from engines.loading import open_engine
-from engines.reasoning import split_reasoning
-from engines.reply import Reply
 
 log = logging.getLogger("chatspace")
 

@@ -9,10 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engines.contract import Message
-from engines.errors import InvalidRequest
-from engines.prompting.messages import check_messages, text_of
-from engines.text_files import read_text
+from chatspace.engines import InvalidRequest, Message, check_messages, read_text, text_of
 
 HEADER_WITHIN = 20
 """Rows of titles and notes may stand above a table's header."""

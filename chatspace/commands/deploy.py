@@ -15,9 +15,8 @@ import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 
 from chatspace.commands.space_folder import MARKER, SpacePlan, plan_space
+from chatspace.engines import REPO_NAME, ChatspaceError, InvalidRequest
 from chatspace.settings import PREFIX, Settings
-from engines.errors import ChatspaceError, InvalidRequest
-from engines.hub import REPO_NAME
 
 log = logging.getLogger("chatspace")
 

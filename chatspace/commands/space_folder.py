@@ -11,12 +11,10 @@ from typing import Any
 from pydantic import SecretStr
 
 import chatspace
-import engines
-from chatspace.feedback import is_dataset
+from chatspace import engines
+from chatspace.chats.feedback import is_dataset
+from chatspace.engines import PROMPTS, InvalidRequest, split_name, typed_path
 from chatspace.settings import PREFIX, Settings
-from engines.errors import InvalidRequest
-from engines.hub import split_name
-from engines.text_files import PROMPTS, typed_path
 
 MARKER = "chatspace/server.py"
 """A Space that has this file is ours."""

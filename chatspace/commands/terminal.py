@@ -8,14 +8,19 @@ import sys
 from pathlib import Path
 
 from chatspace.chat import Chat, ChatReply
-from chatspace.records import ChatRecord, export, read_chats
+from chatspace.chats.records import ChatRecord, export, read_chats
+from chatspace.engines import (
+    ChatspaceError,
+    InvalidRequest,
+    Message,
+    alternating,
+    decode,
+    open_engine,
+    read_json,
+    split_reasoning,
+    typed_path,
+)
 from chatspace.settings import ModelSettings
-from engines.contract import Message
-from engines.errors import ChatspaceError, InvalidRequest
-from engines.loading import open_engine
-from engines.prompting.messages import alternating
-from engines.reasoning import split_reasoning
-from engines.text_files import decode, read_json, typed_path
 
 CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 HELP = """\

@@ -5,10 +5,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from chatspace.records import Attachment, ChatRecord, Items, Node
+from chatspace.chats.records import Attachment, ChatRecord, Items, Node
+from chatspace.engines import InvalidRequest
 from chatspace.ui.chat_settings import PER_SIDE, Values
 from chatspace.ui.tokens import unscored
-from engines.errors import InvalidRequest
 
 
 class Action(BaseModel):

@@ -3,11 +3,8 @@
 import io
 
 from chatspace import limits
-from chatspace.records import Attachment
-from engines.apart import run_apart
-from engines.contract import Engine
-from engines.errors import InvalidRequest
-from engines.text_files import decode
+from chatspace.chats.records import Attachment
+from chatspace.engines import Engine, InvalidRequest, decode, run_in_subprocess
 
 CHARACTERS_PER_TOKEN = 32
 """More than any real text has: a file beyond this many times the context is refused without counting."""
@@ -19,7 +16,7 @@ def read_attachment(name: str, data: bytes, engine: Engine) -> Attachment:
     most = min(limits.PROMPT_CHARACTERS, CHARACTERS_PER_TOKEN * (engine.context or limits.PROMPT_CHARACTERS))
     is_pdf = data.lstrip()[:5] == b"%PDF-" or name.lower().endswith(".pdf")
     if is_pdf:
-        text = run_apart(
+        text = run_in_subprocess(
             "chatspace.ui.pdf:pdf_text", name, data, most, doing=f"Reading {name}", seconds=limits.PDF_SECONDS
         )
     else:

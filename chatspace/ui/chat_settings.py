@@ -4,10 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from chatspace.records import ChatRecord, Node
-from engines.contract import Conversation, Engine, Prompt
-from engines.errors import InvalidRequest
-from engines.sampling import Sampling, schema_format
+from chatspace.chats.records import ChatRecord, Node
+from chatspace.engines import Conversation, Engine, InvalidRequest, Prompt, Sampling, schema_format
 
 SLIDERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
 SAMPLING = (*SLIDERS, "seed", "stop")

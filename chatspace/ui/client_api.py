@@ -6,12 +6,9 @@ from typing import Any
 
 import gradio as gr
 
+from chatspace.engines import ChatspaceError, InvalidRequest, Sampling, check_messages, split_reasoning
 from chatspace.service import Service
 from chatspace.ui.handlers import PACE
-from engines.errors import ChatspaceError, InvalidRequest
-from engines.prompting.messages import check_messages
-from engines.reasoning import split_reasoning
-from engines.sampling import Sampling
 
 
 def chat_function(service: Service) -> Callable[..., Any]:

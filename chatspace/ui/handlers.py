@@ -10,16 +10,14 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from chatspace.records import ID, ChatRecord, Ending, Node, Stats, now
+from chatspace.chats.records import ID, ChatRecord, Ending, Node, Stats, now
+from chatspace.engines import ChatspaceError, Engine, InvalidRequest, Reply, Visitor
 from chatspace.service import Pace, Service
 from chatspace.streams import Streams
 from chatspace.ui.actions import Action, apply
 from chatspace.ui.chat_settings import Values, prompt_for, sampling_for, values_for
 from chatspace.ui.tokens import tokens_of, unscored
 from chatspace.ui.transcript import Shown, Transcript, waiting_words
-from engines.contract import Engine, Visitor
-from engines.errors import ChatspaceError, InvalidRequest
-from engines.reply import Reply
 
 PACE = Pace(alone=12, shared=24)
 PULSE_SECONDS = 1

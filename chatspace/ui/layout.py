@@ -4,12 +4,11 @@ from typing import Any
 
 import gradio as gr
 
+from chatspace.engines import DEFAULT_CONTEXT, Sampling
 from chatspace.settings import Settings
 from chatspace.ui.chat_settings import MODES, Values
 from chatspace.ui.markdown import LATEX_DELIMITERS
 from chatspace.ui.transcript import PARTS
-from engines.options import DEFAULT_CONTEXT
-from engines.sampling import Sampling
 
 SLIDERS = {
     "temperature": ("Temperature", 0, 2, 0.05),

@@ -12,7 +12,8 @@ from pygments.formatters import HtmlFormatter
 from starlette.routing import Mount
 
 from chatspace import limits
-from chatspace.feedback import Feedback
+from chatspace.chats.feedback import Feedback
+from chatspace.engines import InvalidRequest, Sampling, split_name
 from chatspace.service import Service
 from chatspace.ui import markdown
 from chatspace.ui.chat_settings import MODES, SAMPLING, as_values, default_values, needs
@@ -22,9 +23,6 @@ from chatspace.ui.layout import SLIDERS, Layout, slider_range
 from chatspace.ui.presets import read_presets
 from chatspace.ui.routes import STATIC, STATIC_PATH, build_routes
 from chatspace.ui.transcript import PARTS
-from engines.errors import InvalidRequest
-from engines.hub import split_name
-from engines.sampling import Sampling
 
 MOUNT = "chatspace"
 QUEUE_POLL_SECONDS = 0.04

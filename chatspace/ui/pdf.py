@@ -4,8 +4,8 @@ import io
 
 import pypdf
 
+from chatspace.engines import InvalidRequest
 from chatspace.limits import PDF_PAGES
-from engines.errors import InvalidRequest
 
 
 def pdf_text(name: str, data: bytes, most: int) -> str:

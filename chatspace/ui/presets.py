@@ -4,9 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from engines.errors import InvalidRequest
-from engines.sampling import SamplingDefaults
-from engines.text_files import PROMPTS, read_toml, typed_path
+from chatspace.engines import PROMPTS, InvalidRequest, SamplingDefaults, read_toml, typed_path
 
 
 class Presets(BaseModel):

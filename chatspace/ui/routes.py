@@ -12,16 +12,15 @@ from pydantic import BaseModel, Field
 from starlette.staticfiles import StaticFiles
 
 from chatspace import limits
-from chatspace.feedback import Feedback
-from chatspace.records import ID, Attachment, ChatRecord, read_chats
+from chatspace.chats.feedback import Feedback
+from chatspace.chats.records import ID, Attachment, ChatRecord, read_chats
+from chatspace.engines import Busy, InvalidRequest, digest
 from chatspace.service import Service
 from chatspace.ui.attachments import read_attachment
 from chatspace.ui.chat_settings import prompt_for, sampling_for
 from chatspace.ui.handlers import Handlers
 from chatspace.ui.transcript import as_markdown
 from chatspace.web.errors import HANDLERS
-from engines.disk_cache import digest
-from engines.errors import Busy, InvalidRequest
 
 STATIC = Path(__file__).parent / "static"
 STATIC_PATH = "/static-" + digest([path.read_bytes() for path in sorted(STATIC.iterdir())])

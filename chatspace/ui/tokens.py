@@ -4,8 +4,8 @@ import codecs
 import contextlib
 from collections.abc import Sequence
 
-from chatspace.records import Token
-from engines.reply import TokenLogprob
+from chatspace.chats.records import Token
+from chatspace.engines import TokenLogprob
 
 
 def tokens_of(text: str, logprobs: Sequence[TokenLogprob]) -> list[Token]:

@@ -11,10 +11,9 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from chatspace.records import ChatRecord, Node, Stats
+from chatspace.chats.records import ChatRecord, Node, Stats
+from chatspace.engines import Reply, split_reasoning
 from chatspace.ui import markdown
-from engines.reasoning import split_reasoning
-from engines.reply import Reply
 
 Shown = list[dict[str, Any]]
 """A Chatbot's value."""

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from engines.errors import Busy, ChatspaceError, ContextOverflow, InvalidRequest, NotReady
+from chatspace.engines import Busy, ChatspaceError, ContextOverflow, InvalidRequest, NotReady
 
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
-from engines.prompting.vocabulary import Vocabulary
+from .vocabulary import Vocabulary
 
 SEAM = "\ufdd0"
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from engines.contract import Message
-from engines.errors import InvalidRequest, LoadError
-from engines.prompting.messages import without_system_role
-from engines.prompting.templates import JinjaTemplate, Template
-from engines.prompting.vocabulary import Vocabulary
-from engines.text_files import PROMPTS, read_text, read_toml, typed_path
+from ..contract import Message
+from ..errors import InvalidRequest, LoadError
+from ..text_files import PROMPTS, read_text, read_toml, typed_path
+from .messages import without_system_role
+from .templates import JinjaTemplate, Template
+from .vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

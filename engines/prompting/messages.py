@@ -5,9 +5,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from engines.contract import Message
-from engines.errors import InvalidRequest
-from engines.reasoning import split_reasoning
+from ..contract import Message
+from ..errors import InvalidRequest
+from ..parsing.reasoning import split_reasoning
 
 ROLES = ("system", "user", "assistant", "tool")
 

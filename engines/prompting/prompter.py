@@ -6,21 +6,21 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from engines.contract import Conversation, Message, Prompt, as_conversation
-from engines.errors import ContextOverflow, InvalidRequest, LoadError
-from engines.options import EngineOptions
-from engines.prompting import fitting
-from engines.prompting.control_tokens import SEAM, ControlTokens
-from engines.prompting.formats import Format, choose_template
-from engines.prompting.messages import (
+from ..contract import Conversation, Message, Prompt, as_conversation
+from ..errors import ContextOverflow, InvalidRequest, LoadError
+from ..options import EngineOptions
+from ..parsing.reasoning import MARKERS, opening_of
+from . import fitting
+from .control_tokens import SEAM, ControlTokens
+from .formats import Format, choose_template
+from .messages import (
     check_messages,
     for_template,
     strictly,
     with_tools_as_text,
     without_system_role,
 )
-from engines.prompting.vocabulary import Vocabulary
-from engines.reasoning import MARKERS, opening_of
+from .vocabulary import Vocabulary
 
 TOKENS_AROUND_A_MESSAGE = 2
 """The least that a template adds. An estimate made with it only skips cuts that can't fit."""

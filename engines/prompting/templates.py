@@ -9,8 +9,8 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from engines.contract import Message
-from engines.errors import InvalidRequest, LoadError
+from ..contract import Message
+from ..errors import InvalidRequest, LoadError
 
 
 class Template(Protocol):

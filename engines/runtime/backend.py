@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engines.prompting.vocabulary import Vocabulary
-from engines.runtime.drafts import DraftCost, Followers
+from ..prompting.vocabulary import Vocabulary
+from .drafts import Bigrams, DraftCost
 
 Logits = NDArray[np.float32]
 
@@ -44,7 +44,7 @@ class Backend(ABC):
     """For how many steps replies that have just begun wait for the short prompts that came with them. It pays where
     writing can't share a chunk's pass over the weights."""
     draft_cost: DraftCost = DraftCost(0.1)
-    followers: Followers = ()
+    bigrams: Bigrams = ()
     """Worth finding where `draft_cost` is low."""
     rewinds_freely: bool = True
     """False for a cache that can only go back to a `snapshot`. It gets no drafts."""

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from engines.errors import LoadError
-from engines.machine import free_memory
-from engines.options import EngineOptions
-from engines.runtime.backend import Backend
+from ..errors import LoadError
+from ..options import EngineOptions
+from ..system.machine import free_memory
+from .backend import Backend
 
 RESTING_AFTER_SECONDS = 10
 RESTING_BYTES = 512 * 2**20

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import NamedTuple
 
-Followers = Sequence[tuple[int, float]]
+Bigrams = Sequence[tuple[int, float]]
 """By token id, for as many as are known: the token that most often comes next, and how often."""
 
 LONGEST_DRAFT = 23
@@ -39,18 +39,18 @@ class Record:
 class Drafter:
     """Tokens are kept as the characters of a string, so that `str.rfind` does the searching and no index is built."""
 
-    def __init__(self, tokens: Sequence[int], followers: Followers = ()) -> None:
+    def __init__(self, tokens: Sequence[int], bigrams: Bigrams = ()) -> None:
         self._text = "".join(map(chr, tokens))
-        self._followers = followers
+        self._bigrams = bigrams
         self._by_match = [Record(odds) for odds in FIRST_ODDS]
-        self._by_follower = Record(1.0)  # right guesses for each that the table promised
+        self._by_bigram = Record(1.0)  # right guesses for each that the table promised
         self._matched = 0  # how many of the last tokens also stand earlier in the text
         self._next = 0  # where the token that followed them stands
 
     def add(self, token: int) -> None:
         """Every token teaches how good the guesses were, whether or not they were sent to the model."""
-        usual, promised = self._follower(ord(self._text[-1]))
-        self._by_follower.add(usual == token, promised)
+        usual, promised = self._bigram(ord(self._text[-1]))
+        self._by_bigram.add(usual == token, promised)
         right = self._matched > 0 and self._text[self._next] == chr(token)
         self._by_match[self._matched].add(right)
         self._text = text = self._text + chr(token)
@@ -82,8 +82,8 @@ class Drafter:
         """The next tokens, each with its odds if those before it are right."""
         token, copying = ord(self._text[-1]), self._matched > 0
         for ahead in count():
-            token, odds = self._follower(token)
-            odds = min(odds * self._by_follower.rate(), 0.9)
+            token, odds = self._bigram(token)
+            odds = min(odds * self._by_bigram.rate(), 0.9)
             if copying:  # a copy that runs off the end goes on with itself
                 copied = ord(self._text[self._next + ahead % (len(self._text) - self._next)])
                 copy_odds = self._by_match[min(self._matched + ahead, len(FIRST_ODDS) - 1)].rate()
@@ -91,5 +91,5 @@ class Drafter:
                     token, odds = copied, max(odds, copy_odds)
             yield token, odds
 
-    def _follower(self, token: int) -> tuple[int, float]:
-        return self._followers[token] if token < len(self._followers) else (0, 0.0)
+    def _bigram(self, token: int) -> tuple[int, float]:
+        return self._bigrams[token] if token < len(self._bigrams) else (0, 0.0)

@@ -8,8 +8,8 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from engines.errors import InvalidRequest
-from engines.prompting.vocabulary import Vocabulary
+from ..errors import InvalidRequest
+from ..prompting.vocabulary import Vocabulary
 
 
 class Grammars:

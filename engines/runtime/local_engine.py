@@ -10,23 +10,23 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from engines.contract import HEARTBEAT_SECONDS, Engine, Prompt, Rendered, Visitor, as_batch
-from engines.doorbell import Doorbell
-from engines.errors import InvalidRequest
-from engines.options import EngineOptions
-from engines.prompting.prompter import Prompter
-from engines.prompting.vocabulary import Vocabulary
-from engines.reply import Reply
-from engines.runtime.backend import Backend
-from engines.runtime.budget import cache_budget
-from engines.runtime.drafts import Drafter
-from engines.runtime.model_thread import ModelThread
-from engines.runtime.request import Request
-from engines.runtime.scheduler import Scheduler
-from engines.sampling import Sampling
+from ..contract import HEARTBEAT_SECONDS, Engine, Prompt, Rendered, Visitor, as_batch
+from ..errors import InvalidRequest
+from ..notifier import Notifier
+from ..options import EngineOptions
+from ..prompting.prompter import Prompter
+from ..prompting.vocabulary import Vocabulary
+from ..reply import Reply
+from ..sampling import Sampling
+from .backend import Backend
+from .budget import cache_budget
+from .drafts import Drafter
+from .model_thread import ModelThread
+from .request import Request
+from .scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from engines.runtime.grammar import Grammars
+    from .grammar import Grammars
 
 
 class LocalEngine(Engine):
@@ -90,14 +90,14 @@ class LocalEngine(Engine):
                 async for reply in replies:
                     yield reply
             return
-        request, bell = await asyncio.to_thread(self._request, prompt, sampling, visitor), Doorbell()
-        request.wake = lambda: bell.ring(None if request.error else request.reply)
+        request, notifier = await asyncio.to_thread(self._request, prompt, sampling, visitor), Notifier()
+        request.wake = lambda: notifier.notify(None if request.error else request.reply)
         sent = request.reply
         self._submit(request)
         try:
             yield sent
             while not sent.finish_reason:
-                await bell.wait(rest())
+                await notifier.wait(rest())
                 if request.reply is not sent:  # before any error, so that the text so far is kept
                     yield (sent := request.reply)
                 if request.error:
@@ -148,12 +148,12 @@ class LocalEngine(Engine):
         self._prompter.check_tokens(list(sampling.logit_bias), "logit_bias")
         prepared = self._prompter.prepare(prompt, sampling.max_tokens)
         constraint = None if sampling.json_schema is None else self._grammars.compile(sampling.json_schema)
-        drafter = Drafter(prepared.tokens, self._scheduler.backend.followers)
+        drafter = Drafter(prepared.tokens, self._scheduler.backend.bigrams)
         return Request(prepared, self._prompter, sampling, visitor or Visitor(), constraint, drafter, started)
 
     @cached_property
     def _grammars(self) -> "Grammars":
-        from engines.runtime.grammar import Grammars
+        from .grammar import Grammars
 
         if not self._prompter.end_tokens:
             raise InvalidRequest("This model has no end token, so it can't be held to a schema.", "response_format")

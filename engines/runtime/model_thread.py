@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from engines.errors import EngineError
-from engines.exiting import interrupted_on_exit
-from engines.runtime.backend import Backend
-from engines.runtime.request import Request
-from engines.runtime.scheduler import Scheduler
+from ..errors import EngineError
+from ..system.exiting import interrupted_on_exit
+from .backend import Backend
+from .request import Request
+from .scheduler import Scheduler
 
 CLOSED = "The engine has been shut down."
 

@@ -5,19 +5,19 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from engines.contract import Visitor
-from engines.errors import ChatspaceError
-from engines.prompting.prompter import Prepared, Prompter
-from engines.reasoning import closer_of
-from engines.reply import FinishReason, LogprobsSoFar, Reply, TokenLogprob
-from engines.runtime.backend import Logits
-from engines.runtime.drafts import Drafter
-from engines.runtime.sampler import Sampler, largest, log_total
-from engines.runtime.text_stream import TextStream
-from engines.sampling import Sampling
+from ..contract import Visitor
+from ..errors import ChatspaceError
+from ..parsing.reasoning import closer_of
+from ..prompting.prompter import Prepared, Prompter
+from ..reply import FinishReason, LogprobsSoFar, Reply, TokenLogprob
+from ..sampling import Sampling
+from .backend import Logits
+from .drafts import Drafter
+from .sampler import Sampler, largest, log_total
+from .text_stream import TextStream
 
 if TYPE_CHECKING:
-    from engines.runtime.grammar import Constraint
+    from .grammar import Constraint
 
 
 class Request:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from engines.errors import EngineError
-from engines.runtime.backend import Logits
-from engines.sampling import Sampling
+from ..errors import EngineError
+from ..sampling import Sampling
+from .backend import Logits
 
 GREEDY_BELOW = 1e-5
 BLOCK = 256

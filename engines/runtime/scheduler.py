@@ -6,12 +6,12 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from engines.errors import ChatspaceError, EngineError
-from engines.runtime.backend import Backend, Feed
-from engines.runtime.budget import Budget
-from engines.runtime.drafts import LONGEST_DRAFT
-from engines.runtime.request import Request
-from engines.runtime.slots import Slots
+from ..errors import ChatspaceError, EngineError
+from .backend import Backend, Feed
+from .budget import Budget
+from .drafts import LONGEST_DRAFT
+from .request import Request
+from .slots import Slots
 
 log = logging.getLogger("chatspace")
 
@@ -117,7 +117,7 @@ class Scheduler:
                 request.publish()
         return running
 
-    def _unread(self, request: Request) -> int:
+    def _uncached(self, request: Request) -> int:
         if request.slot is not None:
             return len(request.tokens) - self._slots.length(request.slot)
         if request not in self._reusable:
@@ -126,7 +126,7 @@ class Scheduler:
 
     def _plan(self, running: list[Request], running_bytes: int) -> dict[Request, Feed]:
         plan = {}
-        writers = [request for request in running if request.slot is not None and self._unread(request) == 1]
+        writers = [request for request in running if request.slot is not None and self._uncached(request) == 1]
         readers = [request for request in running if request not in writers]
         self._gathered = self._gathered + 1 if self._gathers(writers, readers) else 0
         for request in [] if self._gathered else writers:
@@ -143,7 +143,7 @@ class Scheduler:
         return (
             self._gathered < self.backend.gathering_steps
             and max((request.written for request in writers), default=0) == 1
-            and 0 < max(map(self._unread, readers), default=0) <= self.backend.chunk_tokens
+            and 0 < max(map(self._uncached, readers), default=0) <= self.backend.chunk_tokens
         )
 
     def _chunk(
@@ -155,10 +155,10 @@ class Scheduler:
             room = size = min(size, max(self.backend.smallest_chunk, int(PAUSE_SECONDS / self._seconds_per_token)))
         load = Counter(request.visitor.address for request in running)
         overdue = readers[:1] if self._passed_over >= MOST_PASSED_OVER else []
-        rest = sorted(readers[len(overdue) :], key=lambda one: self._unread(one) * load[one.visitor.address])
+        rest = sorted(readers[len(overdue) :], key=lambda one: self._uncached(one) * load[one.visitor.address])
         chunk = {}
         for request in overdue + rest:
-            if room >= min(self._unread(request), size / 2):  # a prompt that is cut into scraps takes longer
+            if room >= min(self._uncached(request), size / 2):  # a prompt that is cut into scraps takes longer
                 with self._failing([request]):
                     chunk[request] = self._read(request, room, running_bytes)
                     room -= len(chunk[request].tokens)
@@ -169,7 +169,7 @@ class Scheduler:
         if request.slot is None:  # not sooner, so that it can copy what the requests ahead of it have read
             self._slots.acquire(request, running_bytes)
             if not request.written:
-                request.cached_tokens = len(request.tokens) - self._unread(request)
+                request.cached_tokens = len(request.tokens) - self._uncached(request)
         assert request.slot is not None
         start = self._slots.length(request.slot)
         end = min(start + room, len(request.tokens))

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from engines.contract import Visitor
-from engines.runtime.backend import Backend
-from engines.runtime.budget import RESTING_AFTER_SECONDS, Budget
-from engines.runtime.request import Request
+from ..contract import Visitor
+from .backend import Backend
+from .budget import RESTING_AFTER_SECONDS, Budget
+from .request import Request
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from engines.runtime.backend import Backend, Feed, Logits
+from .backend import Backend, Feed, Logits
 
 KEPT = 2
 """Snapshots per slot: one for a retry or the next turn, and one for an edit of the last message."""

@@ -3,9 +3,9 @@ import json
 import pytest
 from huggingface_hub import SpaceCard
 
+from chatspace.chats.feedback import Feedback
 from chatspace.cli import main
 from chatspace.commands import deploy
-from chatspace.feedback import Feedback
 from engines.errors import LoadError
 from tests.stand_in_hub import Repo
 

@@ -5,7 +5,7 @@ import sys
 
 import chatspace
 from benchmarks.texts import Texts
-from engines.disk_cache import cached_folder
+from engines.sources.disk_cache import cached_folder
 
 
 def quantise(folder):

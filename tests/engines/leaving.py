@@ -10,10 +10,10 @@ import time
 from filelock import FileLock
 
 import chatspace
-from engines import checkpoints
-from engines.apart import run_apart
-from engines.disk_cache import writable_folder
 from engines.runtime.model_thread import ModelThread
+from engines.sources import checkpoints
+from engines.sources.disk_cache import writable_folder
+from engines.system.subprocesses import run_in_subprocess
 
 
 class SlowExit:
@@ -83,7 +83,7 @@ def while_mlx_loads(model):
 
 
 def while_packing():
-    _while_building(lambda: run_apart("time:sleep", 1000, doing="Sleeping"))
+    _while_building(lambda: run_in_subprocess("time:sleep", 1000, doing="Sleeping"))
 
 
 def while_compiling():
@@ -91,14 +91,14 @@ def while_compiling():
         assert isinstance(compiled.exception(0), SystemExit)
 
     atexit.register(check)  # before the import, so that it runs last
-    from engines.fastcpu.compiling import compile_in_background
+    from engines.backends.fastcpu.compiling import compile_in_background
 
     compiled = compile_in_background()
     time.sleep(0.5)
 
 
 def while_another_start_compiles():
-    from engines.fastcpu.compiling import BUILD, compile_in_background
+    from engines.backends.fastcpu.compiling import BUILD, compile_in_background
 
     (lock := FileLock(writable_folder(f"kernels/{BUILD}") / "lock")).acquire()
     compile_in_background()

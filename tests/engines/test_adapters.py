@@ -6,7 +6,7 @@ import torch
 
 import chatspace
 from chatspace import LoadError, Sampling
-from engines import adapters
+from engines.sources import adapters
 from tests.fakes import user
 from tests.tiny_models import ONLY_ASCII, byte_tokenizer, greedy_text, logits_of, tiny_model, tiny_multimodal
 

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.llama_cpp.batches import LONG_RUN, Row, even_batches
+from engines.backends.llama_cpp.batches import LONG_RUN, Row, even_batches
 
 
 @given(st.lists(st.integers(1, 2 * LONG_RUN), max_size=12))

@@ -12,13 +12,13 @@ from benchmarks.accuracy import backend_logits, float32_logits
 from benchmarks.models import DEFAULT, checkpoint
 from benchmarks.texts import Texts
 from chatspace import LoadError, Visitor
-from engines.fastcpu import backend as fastcpu
-from engines.fastcpu import packing
-from engines.fastcpu.backend import FastCpuBackend, mean_kl
-from engines.fastcpu.memory import READY_BYTES, Pages
-from engines.hub import fetch
+from engines.backends.fastcpu import backend as fastcpu
+from engines.backends.fastcpu import packing
+from engines.backends.fastcpu.backend import FastCpuBackend, mean_kl
+from engines.backends.fastcpu.memory import READY_BYTES, Pages
 from engines.options import EngineOptions
 from engines.runtime.backend import Feed
+from engines.sources.hub import fetch
 from tests.fakes import seeded, user
 from tests.tiny_models import logits_of, tiny_model
 
@@ -62,7 +62,7 @@ MODELS = {
 @pytest.fixture
 def packs_here(monkeypatch):
     """Saves starting a process, and importing torch in it, for each tiny model."""
-    monkeypatch.setattr(fastcpu, "run_apart", lambda _, *args, doing: packing.pack(*args))
+    monkeypatch.setattr(fastcpu, "run_in_subprocess", lambda _, *args, doing: packing.pack(*args))
 
 
 def backend_for(folder, **options):
@@ -160,8 +160,8 @@ def test_kernels_stay_inside_their_buffers_up_to_the_last_position(name, tmp_pat
         return raw[4096:-4096].view(dtype).reshape(shape)
 
     for target in ("runner.aligned", "memory.aligned"):
-        monkeypatch.setattr(f"engines.fastcpu.{target}", guarded)
-    monkeypatch.setattr("engines.fastcpu.memory.SLAB_BYTES", 1)  # so that each page has guards of its own
+        monkeypatch.setattr(f"engines.backends.fastcpu.{target}", guarded)
+    monkeypatch.setattr("engines.backends.fastcpu.memory.SLAB_BYTES", 1)  # so that each page has guards of its own
     expected = logits_of(built(tmp_path, name), TOKENS[:192])
     backend = backend_for(tmp_path, context=192)
     for chunk in (1, 5, 64, 97, 192):
@@ -206,15 +206,15 @@ def test_a_seeded_reply_is_the_same_alone_or_in_a_crowd_warm_or_cold_with_drafts
 def test_the_models_usual_followers_are_found_once_and_save_steps_on_fresh_prose(small_model, monkeypatch):
     backend = backend_for(small_model)
     [united], [states] = map(backend.vocabulary.encode, (" United", " States"))
-    assert backend.followers[united][0] == states and not any(backend._runner.lengths)
-    monkeypatch.setattr(fastcpu, "find_followers", None)
+    assert backend.bigrams[united][0] == states and not any(backend._runner.lengths)
+    monkeypatch.setattr(fastcpu, "find_bigrams", None)
     engine, prompts = chatspace.load(small_model), [[user(Texts(seed).story())] for seed in range(3)]
 
     def accepted():
         return sum(engine.generate(prompt, seeded(max_tokens=60)).accepted_tokens for prompt in prompts)
 
-    with_followers, engine._scheduler.backend.followers = accepted(), ()
-    assert with_followers > accepted() + 5
+    with_bigrams, engine._scheduler.backend.bigrams = accepted(), ()
+    assert with_bigrams > accepted() + 5
 
 
 def test_an_idle_engine_gets_a_bounded_number_of_pages_ready():

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from safetensors.numpy import save
 
 from benchmarks.servers import free_port
-from engines import machine
 from engines.errors import LoadError
-from engines.hub import fetch, split_name
-from engines.model_files import choose_files
 from engines.options import EngineOptions
+from engines.sources.hub import fetch, split_name
+from engines.sources.model_files import choose_files
+from engines.system import machine
 from tests.stand_in_hub import COMMIT, Repo
 
 WEIGHTS = save({"w": np.zeros(50_000, np.float32)})
@@ -113,7 +113,7 @@ def test_no_network_and_no_cache_is_explained(hub, monkeypatch):
 def test_a_model_too_big_for_memory_is_refused_before_it_is_fetched(hub, monkeypatch):
     hub.repos["a/model"] = Repo(NEEDED)
     monkeypatch.setattr(machine, "free_memory", lambda: 1000)
-    monkeypatch.setattr("engines.hub.has_gpu", lambda: False)
+    monkeypatch.setattr("engines.sources.hub.has_gpu", lambda: False)
     with pytest.raises(LoadError, match="smaller or quantised"):
         get("a/model")
     assert not hub.downloads

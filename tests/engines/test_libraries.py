@@ -12,10 +12,10 @@ import transformers
 import chatspace
 from benchmarks.models import checkpoint, write_gguf
 from chatspace import LoadError, Sampling, Visitor
-from engines.hub import fetch
+from engines.backends.transformers.passes import Packed
 from engines.options import EngineOptions
 from engines.runtime.backend import Feed
-from engines.transformers.passes import Packed
+from engines.sources.hub import fetch
 from tests.fakes import assistant, system, user
 from tests.tiny_models import ONLY_ASCII, greedy_text, tiny_model, tiny_multimodal
 
@@ -151,7 +151,7 @@ def test_mlx_writes_what_transformers_writes_warm_and_in_a_batch(family, tmp_pat
 def test_mlx_holds_no_more_memory_than_it_counts_as_chats_leave_a_batch(tmp_path):
     import mlx.core as mx
 
-    from engines.mlx import MlxBackend
+    from engines.backends.mlx import MlxBackend
 
     tiny_model(tmp_path, max_position_embeddings=4096)
     options = EngineOptions()

@@ -11,10 +11,11 @@ from huggingface_hub import constants
 
 import chatspace
 from chatspace import ChatspaceError, Engine, LoadError
-from engines import loading, machine
-from engines.disk_cache import cached_folder
-from engines.hub import Source
+from engines import loading
 from engines.options import EngineOptions
+from engines.sources.disk_cache import cached_folder
+from engines.sources.hub import Source
+from engines.system import machine
 from tests.fakes import puppet, until, user
 
 

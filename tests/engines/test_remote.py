@@ -9,8 +9,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 
 import chatspace
 from chatspace import ChatspaceError, Conversation, Sampling, Visitor
-from engines import remote
-from engines.reasoning import split_reasoning
+from engines.backends import remote
+from engines.parsing.reasoning import split_reasoning
 from tests.fakes import assistant, system, until, user
 from tests.stand_in_hub import serving
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from llvmlite import binding, ir
 
-from engines.fastcpu.tile import TARGET, emit_tile, tile_for
+from engines.backends.fastcpu.kernels.tile import TARGET, emit_tile, tile_for
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +30,7 @@ def check_this_tile(name, model):
     from numba import njit
 
     import chatspace
-    from engines.fastcpu import tile
+    from engines.backends.fastcpu import tile
 
     assert name == tile.TILE.name
     multiply = njit(lambda a, columns, sums, totals: tile.multiply(a, columns, sums, columns, totals))

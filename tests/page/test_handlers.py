@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
-from chatspace.records import ChatRecord, Node, export, read_chats
+from chatspace.chats.records import ChatRecord, Node, export, read_chats
 from chatspace.service import Service
 from chatspace.settings import Settings
 from chatspace.ui.actions import Action, apply

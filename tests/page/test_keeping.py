@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.servers import free_port, running
-from chatspace.records import ChatRecord, Node, export
+from chatspace.chats.records import ChatRecord, Node, export
 from tests.fakes import assistant, system, until, user
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chatspace.records import Attachment, ChatRecord, Node
+from chatspace.chats.records import Attachment, ChatRecord, Node
 from chatspace.ui.markdown import DISPLAY, INLINE, Growing, render
 from chatspace.ui.tokens import tokens_of
 from chatspace.ui.transcript import Transcript

@@ -79,7 +79,7 @@ def sentencepiece(request, llama_models):
     if request.param == "llama.cpp":
         import llama_cpp
 
-        from engines.llama_cpp.metadata import Model
+        from engines.backends.llama_cpp.metadata import Model
 
         settings = llama_cpp.llama_model_default_params()
         settings.vocab_only = True

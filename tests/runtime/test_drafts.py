@@ -6,8 +6,8 @@ CHEAP = DraftCost(0.05)
 COUNTING = [((token + 1) % 100, 0.5) for token in range(100)]
 
 
-def drafter_after(tokens, followers=()):
-    drafter = Drafter(tokens[:1], followers)
+def drafter_after(tokens, bigrams=()):
+    drafter = Drafter(tokens[:1], bigrams)
     for token in tokens[1:]:
         drafter.add(token)
     return drafter

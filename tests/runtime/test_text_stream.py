@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.reasoning import split_reasoning
+from engines.parsing.reasoning import split_reasoning
 from engines.runtime.text_stream import TextStream
 
 

@@ -1,0 +1,76 @@
+"""Saving the chats that visitors rate, as JSON Lines in a file or in a private dataset on the Hub."""
+
+import json
+import logging
+import tempfile
+import threading
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import huggingface_hub as hub
+
+from chatspace.chats.records import new_id
+from chatspace.engines import REPO_NAME, EngineError, LoadError, typed_path
+
+log = logging.getLogger("chatspace")
+
+VERSION = 1
+
+
+def is_dataset(target: str) -> bool:
+    """`user/name` is a dataset, unless it ends like a file or starts with a folder that exists."""
+    like_a_file = Path(target).suffix in (".jsonl", ".json", ".txt")
+    return bool(REPO_NAME.fullmatch(target)) and not like_a_file and not Path(target).parent.is_dir()
+
+
+class Feedback:
+    def __init__(self, target: str) -> None:
+        self._uploads: Any = None
+        self._lock = threading.Lock()
+        self._path = typed_path(target)
+        if is_dataset(target):
+            self._open_dataset(target)
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch(mode=0o600)
+            self._path.open("ab").close()
+        except OSError as error:
+            raise LoadError(f"Can't write feedback to {target} ({error.strerror}): pick another --feedback.") from None
+
+    def _open_dataset(self, repo: str) -> None:
+        name = f"{new_id()}.jsonl"  # so that no restart overwrites another's
+        self._path = Path(tempfile.mkdtemp(prefix="chatspace-"), name)
+        try:
+            hub.create_repo(repo, repo_type="dataset", private=True, exist_ok=True)
+            if not hub.dataset_info(repo).private:
+                raise LoadError(f"The dataset {repo} is public: make it private, or pick another --feedback.")
+            self._uploads = hub.CommitScheduler(
+                repo_id=repo, repo_type="dataset", folder_path=self._path.parent, path_in_repo="data", every=1
+            )
+        except (httpx2.HTTPError, OSError) as error:
+            reason = str(error).strip().splitlines()[0]
+            raise LoadError(
+                f"Can't open the dataset {repo} ({reason}): set HF_TOKEN to a token that may write."
+            ) from None
+        self._lock = self._uploads.lock
+
+    def save(self, **fields: Any) -> None:
+        line = json.dumps({"version": VERSION, "time": datetime.now(UTC).isoformat(timespec="seconds"), **fields})
+        try:
+            with self._lock, self._path.open("a+b") as file:
+                file.seek(max(0, file.seek(0, 2) - 1))
+                cut_off = file.read(1) not in (b"", b"\n")  # by a crash: this line mustn't be lost with that one
+                file.write(b"\n" * cut_off + line.encode() + b"\n")
+        except OSError as error:
+            log.error("Can't save feedback: %s", error)
+            raise EngineError("The server couldn't save your feedback.") from None
+
+    def close(self) -> None:
+        if self._uploads:
+            try:
+                self._uploads.trigger().result()
+            except Exception:
+                log.error("The latest feedback wasn't uploaded. It is in %s", self._path)
+            self._uploads.stop()

@@ -1,0 +1,155 @@
+"""llama.cpp as a back end: one context, in which each slot is a sequence."""
+
+import ctypes
+from collections import deque
+from collections.abc import Sequence
+from itertools import chain, count
+from typing import Any
+
+import llama_cpp as llama
+import numpy as np
+
+from ...errors import LoadError
+from ...options import EngineOptions, Report
+from ...runtime.backend import Feed, Logits
+from ...runtime.drafts import LONGEST_DRAFT, DraftCost
+from ...runtime.snapshots import SnapshotBackend
+from ...sources.hub import Source
+from ...system.machine import free_memory, require_memory, usable_cores
+from .batches import Row, even_batches
+from .metadata import Model, file_type, metadata
+
+FULL_CHATS = 2
+"""llama.cpp allocates its whole cache at the start. By default it holds this many chats of the full context."""
+
+ROWS_PER_TILE, MOST_FILLERS = 8, 3
+"""On a CPU, llama.cpp takes longer just short of a multiple of eight rows. Single tokens are filled up to one."""
+
+_complaints: deque[str] = deque(maxlen=20)
+
+
+@llama.llama_log_callback  # type: ignore[misc,untyped-decorator,unused-ignore]
+def _listen(level: int, text: bytes, _: Any) -> None:
+    if level == 4:  # GGML_LOG_LEVEL_ERROR
+        _complaints.append(text.decode(errors="replace").strip())
+
+
+def _complaint() -> str:
+    first = _complaints[0].rpartition("error loading model: ")[2] if _complaints else "no reason given"
+    _complaints.clear()
+    return first
+
+
+class LlamaCppBackend(SnapshotBackend):
+    max_slots = 32
+    max_running = 16
+    chunk_tokens = 512
+    smallest_chunk = 256  # its attention is several times slower on small chunks
+    draft_cost = DraftCost(0.27, at_all=1.8)  # one row has a kernel of its own, which streams far faster
+
+    def __init__(self, source: Source, options: EngineOptions, report: Report) -> None:
+        super().__init__()
+        report(f"Loading {source.files[0]}")
+        llama.llama_log_set(_listen, ctypes.c_void_p())
+        llama.llama_backend_init()
+        settings = llama.llama_model_default_params()
+        self._on_gpu = llama.llama_supports_gpu_offload()
+        if self._on_gpu:
+            settings.n_gpu_layers, self.draft_cost = -1, DraftCost(0.05)
+        else:
+            self.gathering_steps = 4
+            require_memory(sum(file.stat().st_size for file in source.weights), source.name)
+        _complaints.clear()
+        if not (model := llama.llama_model_load_from_file(bytes(source.folder / source.files[0]), settings)):
+            raise LoadError(
+                f"llama.cpp can't load {source.gguf} ({_complaint()}): download it again, or upgrade llama-cpp-python."
+            )
+        self._model = Model(model)
+        self.vocabulary = self._model.vocabulary()
+        self.vocab_size, self.precision = len(self.vocabulary.pieces), file_type(model)
+        self.context = options.context_for(llama.llama_model_n_ctx_train(model))
+        self.rewinds_freely = not (llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model))
+        if not self.rewinds_freely:  # each sequence has a state of its own from the start
+            self.max_slots, self.max_running = 12, 8
+        self._open_context(options)
+
+    def _open_context(self, options: EngineOptions) -> None:
+        model = self._model.pointer
+        head = metadata(model, f"{metadata(model, 'general.architecture')}.attention.key_length")
+        head_size = int(head or llama.llama_model_n_embd(model) // max(1, llama.llama_model_n_head(model)))
+        self._token_bytes = (
+            4 * llama.llama_model_n_layer(model) * max(1, llama.llama_model_n_head_kv(model)) * head_size
+        )
+        cells = min(FULL_CHATS * self.context, free_memory() // 4 // self._token_bytes)
+        cells = max(self.context, options.cache_memory * 2**20 // self._token_bytes if options.cache_memory else cells)
+        self.memory_limit = cells * self._token_bytes
+        settings = llama.llama_context_default_params()
+        settings.n_ctx, settings.n_seq_max = cells + MOST_FILLERS, self.max_slots + MOST_FILLERS
+        settings.n_batch = size = self.chunk_tokens + self.max_running * (1 + LONGEST_DRAFT) + MOST_FILLERS
+        settings.n_threads = settings.n_threads_batch = options.threads or usable_cores()
+        settings.kv_unified = True  # one pool, so that a long chat can use what short ones leave
+        settings.swa_full = True  # so that sliding-window models can rewind
+        if not (context := llama.llama_init_from_model(model, settings)):
+            raise LoadError(f"llama.cpp can't make room for {cells:,} tokens ({_complaint()}): lower --context.")
+        self._context, self._memory = context, llama.llama_get_memory(context)
+        self._batch = llama.llama_batch_init(size, 0, 1)
+
+    def _forward(self, feeds: Sequence[Feed]) -> Logits:
+        outputs = count()
+        runs = [
+            [
+                Row(slot, self.lengths[slot] + at, token, next(outputs) if at >= len(tokens) - wanted else None)
+                for at, token in enumerate(tokens)
+            ]
+            for slot, tokens, wanted in feeds
+        ]
+        logits = np.empty((next(outputs), self.vocab_size), np.float32)
+        for rows in [list(chain(*runs))] if self._on_gpu else even_batches(runs):
+            fillers = self._fillers(rows)
+            try:
+                self._decode([*rows, *fillers])
+            finally:
+                for filler in fillers:
+                    self._trim(filler.slot, 0)
+            for at, row in enumerate(rows):
+                if row.output is not None:
+                    found = llama.llama_get_logits_ith(self._context, at)
+                    logits[row.output] = np.ctypeslib.as_array(found, (self.vocab_size,))
+        return logits
+
+    def _fillers(self, rows: Sequence[Row]) -> list[Row]:
+        missing, one_each = -len(rows) % ROWS_PER_TILE, len({row.slot for row in rows}) == len(rows)
+        if missing > MOST_FILLERS or not one_each or self._on_gpu or not self.rewinds_freely:
+            return []
+        return [Row(self.max_slots + spare, 0, 0, 0) for spare in range(missing)]
+
+    def _decode(self, rows: Sequence[Row]) -> None:
+        batch = self._batch
+        for at, row in enumerate(rows):
+            batch.token[at], batch.pos[at], batch.logits[at] = row.token, row.position, row.output is not None
+            batch.n_seq_id[at], batch.seq_id[at][0] = 1, row.slot
+        batch.n_tokens = len(rows)
+        if status := llama.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}: {_complaint()}")
+
+    def _trim(self, slot: int, length: int) -> None:
+        llama.llama_memory_seq_rm(self._memory, slot, length or -1, -1)
+
+    def _clone(self, source: int, target: int) -> None:
+        llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def _save(self, slot: int) -> Any:
+        state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self._context, slot))()
+        llama.llama_state_seq_get_data(self._context, state, len(state), slot)
+        return state
+
+    def _restore(self, slot: int, state: Any) -> None:
+        if not llama.llama_state_seq_set_data(self._context, state, len(state), slot):
+            raise RuntimeError(f"llama.cpp couldn't restore a chat: {_complaint()}")
+
+    def memory(self, length: int) -> int:
+        return length * self._token_bytes
+
+    def close(self) -> None:
+        llama.llama_batch_free(self._batch)
+        llama.llama_free(self._context)

@@ -1,0 +1,102 @@
+"""Loading a model with transformers: its device, number format and quantisation."""
+
+import importlib.util
+import os
+from typing import Any
+
+import torch
+import transformers
+
+from ...errors import LoadError
+from ...options import EngineOptions
+from ...sources.checkpoints import explained, read_config
+from ...sources.hub import Source
+from ...system.machine import free_memory, is_zero_gpu, require_memory
+
+
+def best_device() -> str:
+    if is_zero_gpu() or torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def _require(library: str, install: str, reason: str) -> None:
+    if importlib.util.find_spec(library) is None:
+        raise LoadError(f"{reason} needs a library that isn't installed: pip install {install}")
+
+
+def _quantization(source: Source, options: EngineOptions, dtype: Any) -> Any:
+    shipped = source.read_json("config.json").get("quantization_config", {})
+    method = shipped.get("quant_method")
+    if options.quantize == "gptq.int4" and (method, shipped.get("bits")) != ("gptq", 4):
+        raise LoadError(
+            f"{source.name} is not a 4-bit GPTQ checkpoint: look on the Hub for a copy with GPTQ in its name, "
+            "make one with the gptqmodel package, or use --quantize bnb.nf4, which needs none."
+        )
+    if method == "gptq":
+        if (os.cpu_count() or 1) <= 2:
+            os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # with its own default for two cores, it won't import
+        _require("gptqmodel", "gptqmodel optimum", "A GPTQ checkpoint")
+    if options.quantize in (None, "gptq.int4"):
+        return None
+    if method:
+        raise LoadError(f"{source.name} is already quantised, with {method}: leave out --quantize.")
+    _require("bitsandbytes", "bitsandbytes", f"--quantize {options.quantize}")
+    kind, _, double = str(options.quantize).removeprefix("bnb.").partition("-")
+    if kind == "int8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type=kind,
+        bnb_4bit_use_double_quant=bool(double),
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
+def _precision(options: EngineOptions, device: str, quantised: bool, float32_bytes: float) -> str:
+    if options.precision:
+        return options.precision
+    if device == "cuda":
+        return "bfloat16" if is_zero_gpu() or torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    # A CPU reads half as much per token in bfloat16, but only gains where it has instructions for it.
+    native = device == "mps" or torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if native or quantised or float32_bytes > free_memory() / 2 else "float32"
+
+
+def load_model(source: Source, options: EngineOptions, device: str) -> tuple[Any, str]:
+    """The model, and its precision in words."""
+    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # each loader thread would start an OpenMP team
+    config = read_config(source, options.trust_remote_code)
+    shipped = getattr(config, "quantization_config", None)
+    size = sum(file.stat().st_size for file in source.weights)
+    parameters = size / getattr(config.dtype, "itemsize", 4)
+    precision = _precision(options, device, bool(shipped or options.quantize), 4 * parameters)
+    dtype = getattr(torch, precision)
+    quantization = _quantization(source, options, dtype)
+    if device != "cuda":
+        require_memory(size if shipped else parameters * (0.5 if quantization else dtype.itemsize), source.name)
+    named = set(getattr(config, "auto_map", None) or ())
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in named
+    if config.is_encoder_decoder or not (causal or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+        raise LoadError(f"{source.name} is a {config.model_type} model, which doesn't write text token by token.")
+    with explained(source):
+        auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
+        model, loading = auto.from_pretrained(
+            source.folder,
+            dtype=dtype,
+            device_map="auto" if device == "cuda" else device,
+            trust_remote_code=options.trust_remote_code,
+            output_loading_info=True,
+            **({"quantization_config": quantization} if quantization else {}),
+        )
+    if loading["missing_keys"] and not shipped:  # transformers would fill them with noise
+        raise LoadError(f"{source.name} has no weights for {min(loading['missing_keys'])}: is it a whole chat model?")
+    method = options.quantize or (shipped or {}).get("quant_method")
+    return model.eval().requires_grad_(False), f"{method}, {precision}" if method else precision
+
+
+def compile_blocks(model: Any) -> None:
+    """Compile the parts that hold no cache. They repeat in every layer, so this takes seconds, not minutes."""
+    for name, module in model.named_modules():
+        if name.endswith(("mlp", "feed_forward")) or type(module).__name__.endswith("RMSNorm"):
+            module.compile(dynamic=True)

@@ -1,0 +1,46 @@
+"""What several engines ask of the transformers library: a checkpoint's configuration and tokenizer."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import transformers
+
+from ..errors import ChatspaceError, LoadError
+from ..prompting.vocabulary import describe_tokenizer
+from .hub import Source
+
+transformers.logging.disable_progress_bar()
+
+
+@contextlib.contextmanager
+def explained(source: Source) -> Iterator[None]:
+    """The libraries raise every kind of error for a checkpoint that they can't load."""
+    try:
+        yield
+    except ChatspaceError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise LoadError(
+                f"{source.name} needs its repo's own code: read that code, then add --trust-remote-code."
+            ) from None
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise LoadError(f"Can't load {source.name} ({reason}): check that it is a whole chat model.") from error
+
+
+def read_config(source: Source, trust_remote_code: bool = False) -> Any:
+    with explained(source):
+        return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
+
+
+def read_tokenizer(source: Source, trust_remote_code: bool = False) -> dict[str, Any]:
+    with explained(source):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
+        if not tokenizer.encode("a", add_special_tokens=False) or len(tokenizer) < 32:
+            raise LoadError(f"{source.name} has no tokenizer: copy tokenizer.json from its base model.")
+        if not tokenizer.is_fast:
+            raise LoadError(f"{source.name} has no tokenizer.json, and none can be made from its files: add one.")
+        # Multimodal checkpoints often keep their template with the processor.
+        tokenizer.chat_template = tokenizer.chat_template or source.read_json("chat_template.json").get("chat_template")
+        return describe_tokenizer(tokenizer, source.end_tokens())

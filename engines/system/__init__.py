@@ -1,0 +1,1 @@
+"""This machine and process: cores and memory, subprocesses, and exiting."""
