@@ -2,10 +2,12 @@
 
 import sys
 
-from chatspace.cli import errors_as_exit, server_for
+import chatspace
+from chatspace.cli import errors_as_exit, settings_from
 
 with errors_as_exit():
-    server = server_for(sys.argv[1:] if __name__ == "__main__" else [])
-    demo = server.demo
+    settings = settings_from(sys.argv[1:] if __name__ == "__main__" else [])
+    app = chatspace.App(**settings)
+    demo = app.demo
     if __name__ == "__main__":
-        demo.launch()
+        app.launch()

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 import httpx2
 
-from chatspace.chats.records import ChatRecord, new_id
+from chatspace.chats.importing import chat_from_messages
+from chatspace.chats.records import Node, new_id
 
 Messages = list[dict[str, str]]
 SAMPLING = {"temperature": 0.7, "top_p": 0.95}
@@ -92,16 +93,10 @@ class ScriptClient:
 
 
 class PageClient:
-    """Speaks the page's own Gradio event, as the browser does."""
+    """Asks as the page's script does."""
 
     def __init__(self, url: str) -> None:
-        self._http = http(f"{url}/gradio_api")
-        events_ = http(url).get("config").json()["dependencies"]
-        [self._event] = [
-            event
-            for event in events_
-            if event["backend_fn"] and event["targets"][:1] and event["targets"][0][1] == "submit"
-        ]
+        self._http = http(f"{url}/chatspace")
 
     def chat(
         self,
@@ -112,26 +107,39 @@ class PageClient:
         press_stop: bool = False,
         **options: Any,
     ) -> Timed:
-        """With `leave_after`, it drops the connection, or presses Stop, after that many updates."""
-        chat = ChatRecord.from_messages(messages[:-1])
+        """With `leave_after`, it presses Stop after that many updates, or drops the connection and comes back."""
+        chat = chat_from_messages(messages[:-1])
         chat.settings |= {**SAMPLING, "max_tokens": max_tokens, **options}
-        action, session = {"do": "send", "text": messages[-1]["content"]}, new_id()
-        asked = json.dumps({"id": session, "visitor": user, "chat": chat.model_dump(), "action": action})
-        data, timed = [asked] + [None] * (len(self._event["inputs"]) - 1), Timed()
-        self._http.post("queue/join", json={"data": data, "fn_index": self._event["id"], "session_hash": session})
-        with self._http.stream("GET", "queue/data", params={"session_hash": session}) as response:
-            for event in events(response):
-                if event["msg"] == "process_generating" and '"text"' in json.dumps(event["output"]["data"][0]):
-                    timed.arrivals.append(time.perf_counter())
-                if event["msg"] == "process_completed":
-                    news = event["output"]["data"][0]
-                    break
-                if leave_after and len(timed.arrivals) == leave_after:
-                    if not press_stop:
-                        return timed
-                    self._http.post(self._http.base_url.join("../chatspace/stop"), json={"id": session})
-        if news["error"]:
-            raise RuntimeError(news["error"])
-        reply, timed.ended = news["nodes"][-1], time.perf_counter()
-        timed.text, timed.tokens = reply["text"], reply["stats"]["completion_tokens"]
+        owner, timed = {"id": new_id(), "visitor": user}, Timed()
+        asked = {**owner, "chat": chat.model_dump(), "action": {"do": "send", "text": messages[-1]["content"]}}
+        view: Any = None
+        for route, body in [("start", asked), ("follow", owner)]:
+            with self._http.stream("POST", route, json=body) as response:
+                for change in events(response):
+                    view = patched(view, change)
+                    if view.get("nodes") and view["nodes"][-1]["parts"]:
+                        timed.arrivals.append(time.perf_counter())
+                    if leave_after and len(timed.arrivals) == leave_after and route == "start":
+                        if not press_stop:
+                            break
+                        self._http.post("stop", json=owner)
+            if view["done"]:
+                break
+        timed.ended = time.perf_counter()
+        self._http.post("forget", json=owner)
+        if view["error"]:
+            raise RuntimeError(view["error"])
+        reply = Node.model_validate(view["nodes"][-1])
+        timed.text, timed.tokens = reply.text, reply.stats.completion_tokens if reply.stats else 0
         return timed
+
+
+def patched(old: Any, change: dict[str, Any]) -> Any:
+    if "set" in change:
+        return change["set"]
+    if "append" in change:
+        return old + change["append"]
+    for name, inner in change["at"].items():
+        key = int(name) if isinstance(old, list) else name
+        old[key] = patched(old[key], inner)
+    return old

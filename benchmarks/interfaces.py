@@ -19,6 +19,7 @@ from benchmarks.clients import PageClient
 from benchmarks.corners import run_named, served, texts
 from benchmarks.models import DEFAULT
 from benchmarks.workloads import crowd, said
+from chatspace.chats.importing import chat_from_messages
 from chatspace.chats.records import ChatRecord, export
 
 COMMAND = [sys.executable, "-m", "chatspace"]
@@ -90,7 +91,7 @@ def many_chats() -> None:
     def chat(turns: int) -> ChatRecord:
         passages = [texts.passage(150) for _ in range(min(turns, 3))]
         replies = [f"**{turn}** {passages[turn % 3]}\n\n```python\nprint({turn})\n```" for turn in range(turns)]
-        return ChatRecord.from_messages(
+        return chat_from_messages(
             [m for reply in replies for m in (*said(texts.story()), {"role": "assistant", "content": reply})]
         )
 

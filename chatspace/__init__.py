@@ -1,5 +1,7 @@
 """A fast chat demo for any Hugging Face model. Importing this loads neither Gradio nor torch."""
 
+from typing import TYPE_CHECKING, Any
+
 from chatspace.chat import Chat
 from chatspace.engines import (
     ChatspaceError,
@@ -9,15 +11,21 @@ from chatspace.engines import (
     EngineError,
     InvalidRequest,
     LoadError,
+    Message,
     Reply,
     Sampling,
+    ToolCall,
     Visitor,
     as_conversation,
     load,
 )
 
+if TYPE_CHECKING:
+    from chatspace.app import App
+
 __version__ = "0.1.0"
 __all__ = [
+    "App",
     "Chat",
     "ChatspaceError",
     "ContextOverflow",
@@ -26,9 +34,19 @@ __all__ = [
     "EngineError",
     "InvalidRequest",
     "LoadError",
+    "Message",
     "Reply",
     "Sampling",
+    "ToolCall",
     "Visitor",
     "as_conversation",
     "load",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "App":
+        from chatspace.app import App
+
+        return App
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,10 +4,21 @@ import contextlib
 import copy
 import time
 import uuid
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
-from chatspace.engines import Engine, InvalidRequest, Message, Prompt, Reply, Sampling, check_messages, opening_of
+from chatspace.engines import (
+    Engine,
+    InvalidRequest,
+    Message,
+    Prompt,
+    Reply,
+    Sampling,
+    Text,
+    opening_of,
+    read_messages,
+    with_system,
+)
 
 
 class ChatReply(Reply):
@@ -26,16 +37,13 @@ class ChatReply(Reply):
 
 
 def check_order(messages: Sequence[Message]) -> None:
-    check_messages(messages)
     follows = {"system": (None,), "user": (None, "system", "assistant"), "assistant": ("user", "tool")}
     before = None
     for number, message in enumerate(messages):
-        if before not in follows.get(message["role"], ("assistant", "tool")):
+        if before not in follows.get(message.role, ("assistant", "tool")):
             place = f"after one from {before}" if before else "first"
-            raise InvalidRequest(
-                f"messages[{number}]: a message from {message['role']} can't come {place}.", "messages"
-            )
-        before = message["role"]
+            raise InvalidRequest(f"messages[{number}]: a message from {message.role} can't come {place}.", "messages")
+        before = message.role
     if before == "user":
         raise InvalidRequest("The last message is the user's: leave it out, and give it to send().", "messages")
 
@@ -52,18 +60,18 @@ class Chat:
         engine: Engine,
         system: str | None = None,
         *,
-        messages: Iterable[Message] = (),
+        messages: Iterable[Mapping[str, Any]] = (),
         sampling: Sampling | None = None,
-        callback: Callable[[Message], object] | None = None,
+        callback: Callable[[dict[str, Any]], object] | None = None,
         post_process: Callable[[str], str] | None = None,
         encoder: Callable[[str], Sequence[int]] | None = None,
     ) -> None:
-        earlier = copy.deepcopy(list(messages))
+        earlier = read_messages(copy.deepcopy(list(messages)))
         check_order(earlier)
-        if earlier and earlier[0]["role"] == "system":
+        if earlier and earlier[0].role == "system":
             if system is not None:
                 raise InvalidRequest("Give the system prompt either as system= or in messages, not both.", "system")
-            system = earlier.pop(0)["content"]
+            system = earlier.pop(0).text
         if encoder and not {"render", "token_ids"} <= engine.supports:
             raise InvalidRequest(f"The {engine.name} engine doesn't take token ids, so it can't use an encoder.")
         self.engine = engine
@@ -74,9 +82,9 @@ class Chat:
         self._callback, self._post_process, self._encoder = callback, post_process, encoder
 
     @property
-    def messages(self) -> list[Message]:
+    def messages(self) -> list[dict[str, Any]]:
         """A copy of the history, system prompt first."""
-        return [*([{"role": "system", "content": self.system}] if self.system else []), *copy.deepcopy(self._turns)]
+        return [copy.deepcopy(dict(message)) for message in with_system(self._turns, self.system)]
 
     def reset(self) -> None:
         """Forget everything but the system prompt."""
@@ -96,8 +104,8 @@ class Chat:
     def _turn(self, text: str, sampling: Sampling, *, keep_part: bool) -> Generator[ChatReply, None, None]:
         if not isinstance(text, str):
             raise InvalidRequest(f"A message must be a string, not a {type(text).__name__}.", "text")
-        sampling, question = sampling.over(self.sampling), {"role": "user", "content": text}
-        prompt: Prompt = [*self.messages, question]
+        sampling, question = sampling.over(self.sampling), Message("user", Text(text))
+        prompt: Prompt = with_system([*self._turns, question], self.system)
         opening = ""
         if self._encoder:
             rendered, stops = self.engine.render(prompt, sampling), sampling.over(self.engine.defaults).stop
@@ -113,21 +121,23 @@ class Chat:
                     whole = Reply(reply, opening=opening or reply.opening).whole
                     if reply.finish_reason and self._post_process:
                         whole = self._post_process(whole)
-                    delta = whole[len(shown) :] if whole.startswith(shown) else ""
-                    facts = {"delta": delta, "created": time.time(), "prompt": text, "chat_id": self.id, "opening": ""}
-                    shown = ChatReply(whole, **vars(reply) | facts)
+                    fields = {**vars(reply), "created": time.time(), "prompt": text, "chat_id": self.id, "opening": ""}
+                    fields["delta"] = whole[len(shown) :] if whole.startswith(shown) else ""
+                    if whole != reply.whole:  # the engine parsed another text, so this one is parsed when it is read
+                        fields.pop("parsed", None)
+                    shown = ChatReply(whole, **fields)
                     if shown.finished:
                         break
                     yield shown
         except (GeneratorExit, KeyboardInterrupt):
-            if keep_part and shown:
+            if keep_part and shown.parsed.parts:
                 self._remember(question, shown)
             raise
         self._remember(question, shown)
         yield shown
 
-    def _remember(self, question: Message, reply: str) -> None:
-        turn = [question, {"role": "assistant", "content": str(reply)}]
+    def _remember(self, question: Message, reply: Reply) -> None:
+        turn = [question, Message("assistant", *reply.parsed.parts)]
         if self._callback:
             for message in turn:
                 self._callback(dict(message))

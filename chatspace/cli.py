@@ -7,14 +7,11 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_origin
+from typing import Any, get_origin
 
 from chatspace import __version__
 from chatspace.engines import ChatspaceError, InvalidRequest, flag_for
 from chatspace.settings import PREFIX, ModelSettings, Settings, closest
-
-if TYPE_CHECKING:
-    from chatspace.server import Server
 
 
 def _add_settings(parser: argparse.ArgumentParser, settings: type[ModelSettings]) -> None:
@@ -47,7 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
     chat.add_argument("prompt", nargs="*", help="Answer this, and what is piped in, then exit.")
     batch = command("batch", "Answer every prompt in a file.", ModelSettings)
     batch.usage = "%(prog)s [settings] IN -o OUT"
-    batch.add_argument("input", type=Path, metavar="IN", help="Lines of text, JSON Lines (.jsonl), or .csv or .tsv.")
+    batch.add_argument("input", type=Path, metavar="IN", help="Lines of text, JSON or JSON Lines, CSV, or a workbook.")
     batch.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="JSON Lines to write or resume.")
     deploy = command("deploy", "Create or update a Hugging Face Space.", Settings)
     deploy.usage = "%(prog)s [settings] USER/SPACE"
@@ -56,6 +53,11 @@ def build_parser() -> argparse.ArgumentParser:
     deploy.add_argument("--private", action="store_true", help="Make a new Space private.")
     deploy.add_argument("--secret", action="append", default=[], metavar="NAME", help="Send this variable as a secret.")
     deploy.add_argument("--send-token", action="store_true", help="Give the Space your own Hugging Face token.")
+    deploy.add_argument(
+        "--include", action="append", default=[], type=Path, metavar="PATH", help="Also send this file or folder."
+    )
+    deploy.add_argument("--requirement", action="append", default=[], metavar="SPEC", help="Also install this package.")
+    deploy.add_argument("--no-trial", action="store_true", help="Don't try your own engine here before sending it.")
     deploy.add_argument("--force", action="store_true", help="Overwrite a Space that chatspace didn't make.")
     deploy.add_argument("--dry-run", type=Path, metavar="DIR", help="Write the Space's files here, and send nothing.")
     return parser
@@ -65,12 +67,13 @@ def _explain_unknown(word: str, args: argparse.Namespace) -> str:
     if not word.startswith("-"):
         return f"{word!r} belongs to no flag: quote a value that has spaces, and repeat a flag for each value."
     flag = word.partition("=")[0]
-    meant = closest(flag.lstrip("-").replace("-", "_"), args.settings)
+    meant = closest(flag.lstrip("-").replace("-", "_"), args.settings.model_fields)
     advice = f"did you mean {flag_for(meant)}?" if meant else f"see `chatspace {args.command} --help`."
     return f"{args.command} has no flag {flag}: {advice}"
 
 
-def _parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, Any]:
+def _parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """All the arguments, and those that are settings."""
     args, unknown = build_parser().parse_known_args(arguments)
     if unknown:
         raise InvalidRequest(_explain_unknown(unknown[0], args))
@@ -79,8 +82,8 @@ def _parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, Any]:
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    flags = {name: value for name, value in vars(args).items() if name in args.settings.model_fields}
-    return args, args.settings.read(**flags)
+    os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
+    return args, {name: value for name, value in vars(args).items() if name in args.settings.model_fields}
 
 
 @contextlib.contextmanager
@@ -96,31 +99,28 @@ def errors_as_exit() -> Iterator[None]:
         sys.exit(141)
 
 
-def _server(settings: Settings) -> "Server":
-    os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
-    from chatspace.server import Server
-
-    return Server(settings)
-
-
-def server_for(flags: Sequence[str]) -> "Server":
-    return _server(_parse(["serve", *flags])[1])
+def settings_from(flags: Sequence[str]) -> dict[str, Any]:
+    """`App`'s arguments, from the flags of `chatspace serve`."""
+    return _parse(["serve", *flags])[1]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     with errors_as_exit():
-        args, settings = _parse(arguments)
+        args, flags = _parse(arguments)
+        settings = args.settings.read(**flags)
         if args.command == "serve":
-            _server(settings).demo.launch()
+            from chatspace.app import App
+
+            App(**flags).launch()
         elif args.command == "chat":
             from chatspace.commands.terminal import run_chat
 
             run_chat(settings, " ".join(args.prompt))
         elif args.command == "batch":
-            from chatspace.commands.batch import run_batch
+            from chatspace.commands.batch.run import run_batch
 
             sys.exit(1 if run_batch(settings, args.input, args.output) else 0)
         else:
-            from chatspace.commands.deploy import run_deploy
+            from chatspace.commands.deploy.run import run_deploy
 
             run_deploy(settings, args)

@@ -1,22 +1,34 @@
 """The most that one request may ask for, on the page and on the API alike."""
 
+import sys
 from collections.abc import Mapping, Sized
 from typing import Any, cast
 
-from chatspace.engines import InvalidRequest, Prompt, Sampling, as_conversation
+from chatspace.engines import LONGEST_REPLY, InvalidRequest, Prompt, Sampling, TooLarge, as_conversation
 
 BODY_BYTES = 16 * 2**20
+BODY_ITEMS = 500_000
+"""Commas and opening brackets, which is an upper bound on JSON values that needs no parsing."""
+BYTES_PER_ITEM = 100
+HELD_BYTES = 768 * 2**20
+HELD_BYTES_PER_ADDRESS = 192 * 2**20
+SMALL_REQUEST_BYTES = 2**16
+ANSWER_BYTES = 2**18
+"""Set aside for each reply that is kept for a reader."""
 UPLOAD_BYTES = 10 * 2**20
 MESSAGES = 2000
+CHAT_MESSAGES = 10_000
+SHOWN_CHARACTERS = 4_000_000
+SHOWN_TOKENS = 20_000
 PROMPT_CHARACTERS = 2_000_000
 PROMPT_TOKENS = 2**18
 JSON_VALUES = 100_000
 STOP_STRINGS = 16
 STOP_STRING_LENGTH = 256
 BIASED_TOKENS = 1024
-REPLY_TOKENS = 16_384
 PDF_PAGES = 300
 PDF_SECONDS = 10
+IMPORT_SECONDS = 10
 CHOICES = 8
 COMMENT_CHARACTERS = 5000
 SCHEMA_SIZE = 100_000
@@ -25,8 +37,24 @@ SCHEMA_DEPTH = 48
 OPEN_REPLIES = 512
 OPEN_REPLIES_PER_ADDRESS = 256
 OPEN_REPLIES_PER_VISITOR = 128
+KEPT_RUNS = 2048
+RATING_BYTES = 2**20
 RATINGS_PER_HOUR = 600
+RATING_BYTES_PER_HOUR = 20 * 2**20
 WRONG_CREDENTIALS_PER_MINUTE = 30
+
+
+def check_body_size(size: int) -> None:
+    if size > BODY_BYTES:
+        raise TooLarge(f"The request is larger than the limit of {BODY_BYTES // 2**20} MB.")
+
+
+def parsed_size(body: bytes) -> int:
+    """About the memory that a JSON body takes once it is parsed. One that would take too long to parse is refused."""
+    items = sum(map(body.count, (b",", b"[", b"{")))
+    if items > BODY_ITEMS:
+        raise TooLarge(f"The request has too many items: the limit is {BODY_ITEMS:,} commas and opening brackets.")
+    return len(body) + BYTES_PER_ITEM * items
 
 
 def check_json(value: Any, field: str, most: int = SCHEMA_SIZE) -> None:
@@ -48,23 +76,34 @@ def check_json(value: Any, field: str, most: int = SCHEMA_SIZE) -> None:
     raise InvalidRequest(f"{field} is nested too deeply: the limit is {SCHEMA_DEPTH} levels.", field)
 
 
-def _at_most(count: int, most: int, field: str, things: str) -> None:
+def check_count(count: int, most: int, field: str, things: str) -> None:
     if count > most:
         raise InvalidRequest(f"{field}: {count:,} {things} is over the limit of {most:,}.", field)
 
 
-def check(prompt: Prompt, sampling: Sampling, longest_reply: int = REPLY_TOKENS) -> None:
+def check(prompt: Prompt, sampling: Sampling) -> None:
     if chat := as_conversation(prompt):
-        _at_most(len(chat.messages), MESSAGES, "messages", "messages")
+        check_count(len(chat.messages), MESSAGES, "messages", "messages")
         check_json(chat.messages, "messages", PROMPT_CHARACTERS)
         check_json(chat.tools, "tools")
         check_json(chat.template_options, "chat_template_kwargs")
     else:
-        _at_most(
+        check_count(
             len(cast(Sized, prompt)), PROMPT_CHARACTERS if isinstance(prompt, str) else PROMPT_TOKENS, "prompt", "items"
         )
     check_json(sampling.response_format, "response_format")
-    _at_most(len(sampling.stop), STOP_STRINGS, "stop", "stop strings")
-    _at_most(max(map(len, sampling.stop), default=0), STOP_STRING_LENGTH, "stop", "characters")
-    _at_most(len(sampling.logit_bias), BIASED_TOKENS, "logit_bias", "tokens")
-    _at_most(sampling.max_tokens, longest_reply, "max_tokens", "tokens")
+    check_count(len(sampling.stop), STOP_STRINGS, "stop", "stop strings")
+    check_count(max(map(len, sampling.stop), default=0), STOP_STRING_LENGTH, "stop", "characters")
+    check_count(len(sampling.logit_bias), BIASED_TOKENS, "logit_bias", "tokens")
+
+
+def clamped(sampling: Sampling, defaults: Sampling) -> Sampling:
+    """Clients ask for huge replies to mean that they set no limit."""
+    longest = max(LONGEST_REPLY, defaults.max_tokens)
+    return Sampling(max_tokens=longest).over(sampling) if sampling.max_tokens > longest else sampling
+
+
+def client_sampling(**fields: Any) -> Sampling:
+    """As in other servers, -1 means none."""
+    none = {"max_tokens": sys.maxsize, "top_k": 0, "seed": None}
+    return Sampling(**{name: none[name] if name in none and value == -1 else value for name, value in fields.items()})

@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 import logging
 import threading
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 
 from starlette.requests import HTTPConnection
@@ -15,18 +15,21 @@ from chatspace.engines import (
     ChatspaceError,
     Engine,
     EngineError,
+    EngineOptions,
     InvalidRequest,
     LoadError,
     NotReady,
     Prompt,
     Reply,
+    Report,
     Sampling,
     Visitor,
+    adopt_engine,
     as_conversation,
     digest,
-    is_zero_gpu,
     open_engine,
 )
+from chatspace.memory_budget import MemoryBudget
 from chatspace.metrics import Metrics
 from chatspace.settings import Settings
 
@@ -58,8 +61,12 @@ class Service:
         self.settings = settings
         self.status = "Starting"
         self.failure: ChatspaceError | None = None
+        self.raises_failure = False
+        """Whoever launched it waits, and will raise `failure`. Otherwise that is logged."""
         self.metrics = Metrics()
-        self._engine = engine
+        self.memory = MemoryBudget()
+        self._owns_engine = engine is None
+        self._engine = engine and adopt_engine(engine, settings.engine_options(), settings.sampling_defaults())
         self._open: set[_Open] = set()
         self.closing = False
         self.metrics.queued.set_function(lambda: sum(bool(one.reply.queue_position) for one in self._open))
@@ -79,19 +86,18 @@ class Service:
             raise NotReady(CLOSING if self.closing else f"The model isn't ready yet. {self.status}.")
         return self._engine
 
-    def load(self) -> None:
+    def load(self, opener: Callable[[EngineOptions, Sampling, Report], Engine] = open_engine) -> None:
         """Sets `failure` instead of raising."""
         try:
-            if is_zero_gpu():
-                from chatspace.zero_gpu import open_on_zero_gpu as opener
-            else:
-                opener = open_engine  # type: ignore[assignment,unused-ignore]
             self._engine = opener(self.settings.engine_options(), self.settings.sampling_defaults(), self._report)
         except ChatspaceError as error:
             self.failure = error
         except Exception as error:
             log.exception("Loading failed")
             self.failure = LoadError(f"Loading failed with {type(error).__name__}: {error}")
+        if self.failure and not self.raises_failure:
+            log.error("%s", self.failure)
+            self.status = "The model couldn't be loaded. The server's log says why"
 
     def load_in_background(self) -> None:
         if self._engine is None:
@@ -104,27 +110,30 @@ class Service:
     def close(self) -> None:
         """End the open streams, and refuse new ones."""
         self.closing, self.status = True, "Shutting down"
-        if self._engine:
+        if self._engine and self._owns_engine:
             self._engine.close()
 
     @staticmethod
-    def visitor(request: HTTPConnection, *keys: str | None) -> Visitor:
-        """Who sent `request`. `keys` tell apart the people behind one address."""
+    def visitor(request: HTTPConnection, *keys: str | None, anonymous: bool = False) -> Visitor:
+        """Who sent `request`. `keys` tell apart the people behind one address, unless it is `anonymous`."""
         address = request.client.host if request.client else ""
         with contextlib.suppress(ValueError):
             ip = ipaddress.IPv6Address(address)  # one household has a whole /64
             address = str(ip.ipv4_mapped or ipaddress.IPv6Network((ip, 64), strict=False))
-        return Visitor(address, digest(keys))
+        return Visitor(address, digest(keys), anonymous)
 
     def check(self, prompt: Prompt, sampling: Sampling) -> None:
         """Refuse what is over a limit, or what the engine would silently ignore."""
         engine = self.engine
-        limits.check(prompt, sampling.over(engine.defaults), max(limits.REPLY_TOKENS, engine.defaults.max_tokens))
+        limits.check(prompt, sampling.over(engine.defaults))
         asked = {name: name for name, value in sampling.given().items() if value != getattr(engine.defaults, name)}
         if not (chat := as_conversation(prompt)):
             asked["completion" if isinstance(prompt, str) else "token_ids"] = "prompt"
-        elif chat.continue_last:
-            asked["continue"] = "messages"
+        else:
+            if chat.begun:
+                asked["continue"] = "messages"
+            if chat.tool_choice and "response_format" not in engine.supports:
+                asked["tool_choice"] = "tool_choice"
         for ability in asked.keys() - engine.supports:
             raise InvalidRequest(f"The {engine.name} engine doesn't support {ability}.", asked[ability])
 
@@ -143,12 +152,12 @@ class Service:
     async def stream(
         self, prompt: Prompt, sampling: Sampling, visitor: Visitor, pace: Pace
     ) -> AsyncGenerator[Reply, None]:
-        """The engine's replies. Close it (`contextlib.aclosing`) to cancel the work."""
+        """The engine's replies to a request that has passed `check`. Close it to cancel the work."""
 
         def rest() -> float:
             return max(1 / pace.alone, min(len(self._open) / pace.shared, 2))
 
-        self.check(prompt, sampling)
+        sampling = limits.clamped(sampling, self.engine.defaults)
         replies = self.engine.astream(prompt, sampling, visitor=visitor, rest=rest)
         entry, outcome = self._admit(visitor), "cancelled"
         try:

@@ -6,13 +6,14 @@ import ipaddress
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self, get_origin
 
 from pydantic import BaseModel, Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from chatspace.engines import EngineOptions, InvalidRequest, Sampling, SamplingDefaults, flag_for
+from chatspace.engines import BASE_URL_KEY, EngineOptions, InvalidRequest, Sampling, SamplingDefaults, flag_for
 
 PREFIX = "CHATSPACE_"
 
@@ -75,6 +76,7 @@ class ServerSettings(BaseModel):
     allow_origin: tuple[str, ...] = Field(
         default=(), description="Another site that may use this server, such as https://chat.example.com."
     )
+    root_path: str = Field(default="", description="The prefix under which a proxy serves this, such as /chat.")
     trusted_proxy: tuple[str, ...] = Field(
         default=(), description="The address or network of a proxy whose X-Forwarded-For counts."
     )
@@ -97,6 +99,13 @@ class ServerSettings(BaseModel):
             raise ValueError("an origin looks like https://example.com")
         return tuple(origin.rstrip("/").lower() for origin in origins)
 
+    @field_validator("root_path")
+    @classmethod
+    def _prefix(cls, path: str) -> str:
+        if not re.fullmatch(r"[\w./~-]*", path, re.ASCII):
+            raise ValueError("it is a path such as /chat, with no host")
+        return f"/{path.strip('/')}".rstrip("/")
+
     @field_validator("trusted_proxy")
     @classmethod
     def _networks(cls, proxies: tuple[str, ...]) -> tuple[str, ...]:
@@ -109,16 +118,15 @@ class Settings(ServerSettings, PageSettings, ModelSettings):
 
 def _refuse_misspelt_variables() -> None:
     """CHATSPACE_APIKEY must not leave a server open."""
+    known = [*Settings.model_fields, BASE_URL_KEY.removeprefix(PREFIX).lower()]
     for variable in os.environ:
         name = variable.removeprefix(PREFIX).lower()
-        if variable.startswith(PREFIX) and name not in Settings.model_fields and (meant := closest(name, Settings)):
+        if not variable.startswith(PREFIX) or name in known:
+            continue
+        if meant := closest(name, known):
             raise InvalidRequest(f"There is no setting {variable}: did you mean {PREFIX}{meant.upper()}?")
 
 
-def closest(name: str, settings: type[BaseModel]) -> str | None:
-    """The setting that a misspelt name may stand for."""
-    return next(iter(difflib.get_close_matches(name, settings.model_fields, n=1, cutoff=0.8)), None)
-
-
-def on_a_space() -> bool:
-    return bool(os.environ.get("SPACE_ID"))
+def closest(name: str, known: Iterable[str]) -> str | None:
+    """The name that a misspelt name may stand for."""
+    return next(iter(difflib.get_close_matches(name, list(known), n=1, cutoff=0.8)), None)

@@ -1,23 +1,37 @@
 """Prompt in, text out: the `Engine` contract and the engines that keep it. These are the names that chatspace uses."""
 
-from .contract import HEARTBEAT_SECONDS, Conversation, Engine, Message, Prompt, Rendered, Visitor, as_conversation
-from .errors import Busy, ChatspaceError, ContextOverflow, EngineError, InvalidRequest, LoadError, NotReady
-from .loading import load, open_engine
-from .options import DEFAULT_CONTEXT, EngineOptions, Report, flag_for
-from .parsing.reasoning import opening_of, split_reasoning
-from .prompting.messages import alternating, check_messages, text_of, with_tools_as_text
+from .contract import HEARTBEAT_SECONDS, Conversation, Engine, Prompt, Rendered, Visitor, as_conversation
+from .errors import (
+    Busy,
+    ChatspaceError,
+    ContextOverflow,
+    EngineError,
+    InvalidRequest,
+    LoadError,
+    NotFound,
+    NotReady,
+    TooLarge,
+)
+from .loading import adopt_engine, estimate_model, load, open_engine
+from .messages import Message, read_message, read_messages, with_system
+from .options import BASE_URL_KEY, DEFAULT_CONTEXT, EngineOptions, Report, flag_for
+from .parsing.forms import opening_of
+from .parsing.parser import Parsed, parts_of
+from .parts import Part, Reasoning, Text, ToolCall
+from .prompting.reshaping import alternating, with_tools_as_text
 from .reply import Reply, TokenLogprob
-from .runtime.text_stream import unfinished_tail
-from .sampling import Sampling, SamplingDefaults, schema_format
+from .sampling import LONGEST_REPLY, Sampling, SamplingDefaults, schema_format
 from .sources.disk_cache import digest, writable_folder
-from .sources.names import REPO_NAME, split_name
-from .system.machine import is_zero_gpu
-from .system.subprocesses import run_in_subprocess
-from .text_files import PROMPTS, decode, read_json, read_text, read_toml, typed_path
+from .sources.names import REPO_NAME, short_name, split_name
+from .system.machine import has_gpu_driver, is_zero_gpu
+from .system.subprocesses import limit_cpu_time, run_in_subprocess
+from .text_files import PROMPTS, decode, read_bytes, read_json, read_toml, typed_path
 
 __all__ = [
+    "BASE_URL_KEY",
     "DEFAULT_CONTEXT",
     "HEARTBEAT_SECONDS",
+    "LONGEST_REPLY",
     "PROMPTS",
     "REPO_NAME",
     "Busy",
@@ -30,35 +44,47 @@ __all__ = [
     "InvalidRequest",
     "LoadError",
     "Message",
+    "NotFound",
     "NotReady",
+    "Parsed",
+    "Part",
     "Prompt",
+    "Reasoning",
     "Rendered",
     "Reply",
     "Report",
     "Sampling",
     "SamplingDefaults",
+    "Text",
     "TokenLogprob",
+    "TooLarge",
+    "ToolCall",
     "Visitor",
+    "adopt_engine",
     "alternating",
     "as_conversation",
-    "check_messages",
     "decode",
     "digest",
+    "estimate_model",
     "flag_for",
+    "has_gpu_driver",
     "is_zero_gpu",
+    "limit_cpu_time",
     "load",
     "open_engine",
     "opening_of",
+    "parts_of",
+    "read_bytes",
     "read_json",
-    "read_text",
+    "read_message",
+    "read_messages",
     "read_toml",
     "run_in_subprocess",
     "schema_format",
+    "short_name",
     "split_name",
-    "split_reasoning",
-    "text_of",
     "typed_path",
-    "unfinished_tail",
+    "with_system",
     "with_tools_as_text",
     "writable_folder",
 ]

@@ -2,24 +2,28 @@
 
 import contextlib
 import contextvars
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from .errors import EngineError, InvalidRequest
+from .messages import Message, read_messages
 from .notifier import Notifier
+from .parsing.forms import reasoning_forms
+from .parsing.parser import ReplyParser, Start
 from .reply import Reply
-from .sampling import Sampling, SamplingDefaults
+from .sampling import Sampling, SamplingDefaults, schema_format
+from .schemas import Functions, schema_of_call
+from .sources.disk_cache import checksum, digest
 
-Message = Mapping[str, Any]
-"""OpenAI's shape, with `content` a string: role, content, and perhaps reasoning_content, tool_calls, tool_call_id."""
-
-ABILITIES = ("completion", "token_ids", "continue", "tools", "thinking", "render")
-"""An engine may take text to continue, token ids, a reply to go on with, tools and the template option
-`enable_thinking`, and may show its prompts."""
+ABILITIES = ("completion", "token_ids", "continue", "tools", "tool_choice", "thinking", "render")
+"""An engine may take text to continue, token ids, a reply to go on with, tools, the demand to call one, and the
+template option `enable_thinking`, and may show its prompts."""
 
 HEARTBEAT_SECONDS = 0.25
 """A stream that is waiting still yields this often, so that it can always be closed."""
@@ -30,15 +34,66 @@ class Conversation:
     """A chat, with everything else that its template reads."""
 
     messages: Sequence[Message]
+    """Dictionaries in OpenAI's shape may be given too."""
     tools: Sequence[Mapping[str, Any]] = ()
     template_options: Mapping[str, Any] = field(default_factory=dict)
     continue_last: bool = False
     """Go on with the last message, which is the assistant's. The reply holds only the new text."""
     drop_old_turns: bool = True
     """Leave out the oldest turns of a chat that outgrows the context, instead of raising `ContextOverflow`."""
+    tool_choice: str | None = None
+    """The word "required", or the name of the function that must be called. By default the model chooses."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "messages", read_messages(self.messages))
+        if self.continue_last and not (self.messages and self.messages[-1].role == "assistant"):
+            raise InvalidRequest("Only a chat that ends with the assistant's message can be continued.", "messages")
+        if self.tool_choice and not self.functions:
+            lacking = "there are no tools" if self.tool_choice == "required" else "that is not in tools"
+            raise InvalidRequest(f"tool_choice is {self.tool_choice!r}, but {lacking}.", "tool_choice")
+
+    @property
+    def functions(self) -> Functions:
+        """Those that the reply may call."""
+        described = [tool.get("function", tool) for tool in self.tools]
+        return {
+            function["name"]: function.get("parameters") or {}
+            for function in described
+            if "name" in function and self.tool_choice in (None, "required", function["name"])
+        }
+
+    @property
+    def begun(self) -> Message | None:
+        """The message to go on with."""
+        return self.messages[-1] if self.continue_last and self.messages[-1].parts else None
+
+    def reply_parser(self) -> ReplyParser:
+        """For an engine that doesn't know its model's markers."""
+        if self.begun is None:
+            return ReplyParser(self.functions)
+        form = reasoning_forms()[0] if self.begun.thinking else None
+        return ReplyParser(self.functions, Start(form, self.begun.thinking, continued=True))
+
+    def check_schema(self, sampling: Sampling) -> None:
+        """Refuse what can't give valid JSON."""
+        if self.tool_choice and sampling.json_schema is not None:
+            raise InvalidRequest(
+                "tool_choice demands a call, which can't follow response_format too: leave out one of them.",
+                "response_format",
+            )
+        if self.begun and self.begun.text and (self.tool_choice or sampling.json_schema is not None):
+            raise InvalidRequest("An answer that has begun can't be held to a schema or a tool.", "response_format")
+
+    def held_to_tools(self, sampling: Sampling) -> Sampling:
+        """With the schema that enforces `tool_choice`, or that leaves a call possible beside the answer's schema."""
+        self.check_schema(sampling)
+        if not self.functions or not (self.tool_choice or sampling.json_schema is not None):
+            return sampling
+        schema = schema_of_call(self.functions, sampling.json_schema)
+        return Sampling(response_format=schema_format(schema)).over(sampling)
 
 
-Prompt = str | Sequence[int] | Sequence[Message] | Conversation
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Conversation
 
 
 def as_conversation(prompt: Prompt) -> Conversation | None:
@@ -63,6 +118,8 @@ class Visitor(NamedTuple):
 
     address: str = ""
     id: str = ""
+    anonymous: bool = False
+    """Several people may be behind it, so its cache is reused only in whole messages."""
 
 
 class Rendered(NamedTuple):
@@ -73,6 +130,26 @@ class Rendered(NamedTuple):
     dropped_messages: int = 0
     stops: Sequence[str] = ()
     """Stop strings that its prompt format adds."""
+
+
+class _CumulativeParser:
+    """Parses what each of a plug-in's texts adds to the one before. A text that was rewritten is parsed afresh."""
+
+    def __init__(self, new_parser: Callable[[], ReplyParser]) -> None:
+        self._new_parser = new_parser
+        self._parser, self._read = new_parser(), ""
+
+    def __call__(self, reply: Reply) -> Reply:
+        text = reply.whole
+        if not text.startswith(self._read):
+            self._parser, self._read = self._new_parser(), ""
+        parser = self._parser
+        parser.feed(text[len(self._read) :])
+        self._read = text
+        if reply.finish_reason:
+            parser.finish()
+            self._parser, self._read = self._new_parser(), ""
+        return reply.with_fields(parsed=parser.parsed)
 
 
 class Engine(ABC):
@@ -87,6 +164,10 @@ class Engine(ABC):
     defaults: Sampling = Sampling()
     system_prompt: str | None = None
     """The one that new chats start with. `stream` doesn't add it."""
+    open_defaults: frozenset[str] = frozenset()
+    """`Sampling` fields that, unless somebody sets them, are left to a server whose values we don't know."""
+    thinks_by_default: bool = True
+    """Where it supports `thinking`: whether that is on when nobody says."""
     supports: frozenset[str] = frozenset(SamplingDefaults.model_fields)
     """The `Sampling` fields it honours, and its `ABILITIES`."""
 
@@ -99,20 +180,25 @@ class Engine(ABC):
     def replies(
         self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None
     ) -> Generator[Reply, None, None]:
-        """`stream`, evened out for callers: each item is a `Reply`, and the last has a `finish_reason`."""
-        texts = self.stream(prompt, (sampling or Sampling()).over(self.defaults), visitor=visitor)
+        """`stream`, evened out for callers: each item is a parsed `Reply`, and the last has a `finish_reason`."""
+        sampling, chat = (sampling or Sampling()).over(self.defaults), as_conversation(prompt)
+        if chat and chat.tool_choice and "tool_choice" not in self.supports and "response_format" in self.supports:
+            sampling = chat.held_to_tools(sampling)
+        texts = self.stream(prompt, sampling, visitor=visitor)
         if isinstance(texts, str):
             raise EngineError(f"The {self.name} engine's stream must yield its text, not return it.")
+        parse = _CumulativeParser(chat.reply_parser if chat else ReplyParser)
         reply = Reply()
         try:
             for text in texts:
                 reply = text if isinstance(text, Reply) else Reply(text)
-                yield reply
+                yield reply if "parsed" in vars(reply) else parse(reply)
         finally:
             if isinstance(texts, Generator):
                 texts.close()
         if reply.finish_reason is None:
-            yield Reply(reply, **vars(reply) | {"finish_reason": "stop"})
+            last = reply.with_fields(finish_reason="stop")
+            yield last if "parsed" in vars(last) else parse(last)
 
     async def astream(
         self,
@@ -174,6 +260,11 @@ class Engine(ABC):
     def count_tokens(self, text: str) -> int | None:
         """The length of plain text in tokens, or `None` for an engine with no tokenizer."""
         return None
+
+    def fingerprint(self) -> str:
+        """Changes with whatever, besides the prompt and the sampling, decides an answer."""
+        source = getattr(sys.modules[type(self).__module__], "__file__", None)
+        return digest(self.name, self.model, self.revision, self.context, source and checksum(Path(source)))
 
     def close(self) -> None:  # noqa: B027 - most engines hold nothing
         """End every open stream and free the model."""

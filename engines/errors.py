@@ -59,3 +59,11 @@ class InvalidRequest(ChatspaceError):
 
 class ContextOverflow(InvalidRequest):
     """The prompt leaves no room for a reply."""
+
+
+class TooLarge(InvalidRequest):
+    """The request is past a limit of size."""
+
+
+class NotFound(InvalidRequest):
+    """What the request names isn't there, or no longer is."""

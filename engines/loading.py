@@ -19,7 +19,8 @@ from .sampling import Sampling, SamplingDefaults
 from .system import machine
 
 if TYPE_CHECKING:
-    from .sources.hub import Source
+    from .sources.hub import Estimate
+    from .sources.source import Source
 
 log = logging.getLogger("chatspace")
 
@@ -54,7 +55,7 @@ def load(model: str | Path | None = None, engine: str = "auto", **options: Any) 
 
 def open_engine(options: EngineOptions, defaults: Sampling, report: Report) -> Engine:
     if options.engine == "openai" or (options.engine == "auto" and options.base_url):
-        from .backends.remote import RemoteEngine
+        from .backends.remote.engine import RemoteEngine
 
         _refuse(options, "openai", allowed=("base_url",))
         engine: Engine = RemoteEngine(options)
@@ -66,6 +67,17 @@ def open_engine(options: EngineOptions, defaults: Sampling, report: Report) -> E
         engine = _open_local(options, report)
     else:
         raise LoadError(f"There is no engine {options.engine}: use auto, {', '.join(LOCAL)}, openai or module:Class.")
+    return _with_defaults(engine, options, defaults)
+
+
+def adopt_engine(engine: Engine, options: EngineOptions, defaults: Sampling) -> Engine:
+    """Apply settings to an engine that is already loaded."""
+    _refuse(options, engine.name, allowed=())
+    engine.model = engine.model or (options.model if "model" in options.model_fields_set else type(engine).__name__)
+    return _with_defaults(engine, options, defaults)
+
+
+def _with_defaults(engine: Engine, options: EngineOptions, defaults: Sampling) -> Engine:
     for name in defaults.model_fields_set - engine.supports:
         raise LoadError(f"The {engine.name} engine can't honour {flag_for(name)}: leave it out.")
     engine.defaults = defaults.over(engine.defaults)
@@ -120,7 +132,11 @@ def _candidates(options: EngineOptions, source: "Source") -> list[tuple[str, str
 
 
 def _backend(name: str, options: EngineOptions) -> Callable[..., Any]:
-    others = ("base_url", *(() if name == "transformers" else ONLY_TRANSFORMERS), *(["threads"] * (name == "mlx")))
+    others = ["base_url"]
+    if name != "transformers":
+        others += ONLY_TRANSFORMERS
+    if name == "mlx":
+        others.append("threads")
     _refuse(options, name, tuple(option for option in EngineOptions.model_fields if option not in others))
     if importlib.util.find_spec(LOCAL[name].library) is None:
         raise LoadError(f"The {name} engine needs a library that isn't installed: pip install {LOCAL[name].install}")
@@ -132,11 +148,12 @@ def _backend(name: str, options: EngineOptions) -> Callable[..., Any]:
 def _open_local(options: EngineOptions, report: Report) -> Engine:
     from .runtime.local_engine import LocalEngine
     from .sources.adapters import with_adapter_merged
-    from .sources.hub import fetch
+    from .sources.hub import fetch, with_tokenizer
 
     if options.engine != "auto":
         _backend(options.engine, options)  # refuse before a long download, not after
-    source = with_adapter_merged(fetch(options.model, options.revision, options, report), options, report)
+    source = fetch(options.model, options.revision, options, report)
+    source = (with_adapter_merged if source.is_adapter else with_tokenizer)(source, options, report)
     candidates, passed_over = _candidates(options, source), ""
     for name, own_reason in candidates:
         reason = own_reason or passed_over
@@ -145,23 +162,18 @@ def _open_local(options: EngineOptions, report: Report) -> Engine:
             has = "is a GGUF file, which only llama-cpp runs" if source.gguf else "has no GGUF file for llama-cpp"
             raise LoadError(f"{options.model} {has}: use --engine auto.")
         try:
-            engine = LocalEngine(name, build, options, names=source.aliases, inline=machine.is_zero_gpu())
+            engine = LocalEngine(name, build, options, source=source, inline=machine.is_zero_gpu())
             break
         except UnsupportedModel as error:
             passed_over = f"since {error}"
             if name == candidates[-1][0]:
                 raise UnsupportedModel(f"{error}: try --engine transformers.") from None
-    engine.revision, engine.defaults = source.revision, _models_own_defaults(source)
     report(f"Engine: {name} ({engine.precision}, {engine.context:,} tokens of context), {reason}")
     return engine
 
 
-def _models_own_defaults(source: "Source") -> Sampling:
-    config = source.read_json("generation_config.json")
-    usable: dict[str, Any] = {}
-    for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
-        try:
-            usable |= Sampling(**{name: config.get(name)}).given()
-        except InvalidRequest as error:  # such as top_k -1, which some engines take to mean off
-            log.warning("Ignoring a value in generation_config.json. %s", error)
-    return Sampling(**usable)
+def estimate_model(options: EngineOptions, token: str | bool) -> "Estimate":
+    """Its size. Raises `LoadError` unless another machine could fetch it from the Hub with `token`."""
+    from .sources.hub import estimate
+
+    return estimate(options.model, options.revision, options, token)

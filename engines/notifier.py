@@ -19,8 +19,8 @@ class Notifier:
     def notify(self, reply: Reply | None = None) -> None:
         """From any thread. The first text, the last reply and the end of the stream (`None`) cut a rest short."""
         self._changed = True
-        urgent = reply is None or reply.finish_reason or (reply and not self._begun)
-        self._begun = self._begun or bool(reply)
+        urgent = reply is None or reply.finish_reason or (reply.begun and not self._begun)
+        self._begun = self._begun or (reply is not None and reply.begun)
         if urgent or self._listening:
             self._listening = False
             with contextlib.suppress(RuntimeError):  # the loop has closed

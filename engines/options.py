@@ -11,6 +11,8 @@ Report = Callable[[str], None]
 """Takes one line on what loading is doing now."""
 
 DEFAULT_CONTEXT = 8192
+BASE_URL_KEY = "CHATSPACE_BASE_URL_KEY"
+"""Holds the key for `base_url`. It is no flag, since flags show in the list of processes."""
 
 
 def flag_for(option: str) -> str:

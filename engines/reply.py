@@ -1,7 +1,11 @@
 """What an engine yields."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
+
+from .parsing.parser import Parsed, parse
+from .parts import ToolCall
 
 FinishReason = Literal["stop", "length"]
 
@@ -54,15 +58,43 @@ class Reply(str):
     logprobs: Sequence[TokenLogprob] = ()
     opening: str = ""
     """A reasoning marker, such as `<think>`, that the template wrote itself, so that the text starts inside it."""
+    waiting_for: str = ""
+    """What must come before the model can start, in words that follow "Waiting for"."""
 
-    def __new__(cls, text: str = "", **facts: Any) -> Self:
+    def __new__(cls, text: str = "", **fields: Any) -> Self:
         reply = super().__new__(cls, text)
-        vars(reply).update(facts)
+        vars(reply).update(fields)
         return reply
+
+    def with_fields(self, **fields: Any) -> "Reply":
+        return Reply(self, **vars(self) | fields)
+
+    @cached_property
+    def parsed(self) -> Parsed:
+        """Engines set this as they go. For a reply that was made by hand, it is worked out from the text."""
+        return parse(self.whole)
+
+    @property
+    def reasoning(self) -> str:
+        return self.parsed.reasoning
+
+    @property
+    def answer(self) -> str:
+        """The text without reasoning, tool calls and their markers."""
+        return self.parsed.answer
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self.parsed.tool_calls
+
+    @property
+    def begun(self) -> bool:
+        """The model has written something. A remote server's reasoning and calls are not in the text."""
+        return bool(self or self.completion_tokens)
 
     @property
     def whole(self) -> str:
-        """The text as a chat keeps it: once there is any, behind its `opening`."""
+        """The text, once there is any, behind its `opening`."""
         return self.opening + self if self else ""
 
     @property

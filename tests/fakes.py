@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from engines.backends.llama_cpp.batches import Gathering
 from engines.options import EngineOptions
 from engines.prompting.vocabulary import Vocabulary
 from engines.runtime.drafts import DraftCost
@@ -63,6 +64,7 @@ class HashBackend(SnapshotBackend):
     """Its next token depends on a slot's whole content, so any slip in batching or reuse changes the reply."""
 
     vocabulary, vocab_size, context, precision = VOCABULARY, len(VOCABULARY.pieces), 4096, "exact"
+    gathering_steps = 0
     max_slots, max_running, chunk_tokens, draft_cost = 12, 8, 32, DraftCost(0.01)
 
     def __init__(self, **overrides):
@@ -70,6 +72,7 @@ class HashBackend(SnapshotBackend):
         vars(self).update(overrides)
         self.slots, self.steps, self.threads, self.peak_memory = {}, [], set(), 0
         self.before_step = lambda feeds: None
+        self.holds_back_decoding = Gathering(self.gathering_steps, self.chunk_tokens).holds_back
 
     def _forward(self, feeds):
         self.before_step(feeds)

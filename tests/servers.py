@@ -2,22 +2,22 @@
 
 import contextlib
 
+import chatspace
 from benchmarks.servers import free_port
-from chatspace.server import Server
-from chatspace.settings import Settings
 from tests.fakes import puppet
 
 
 @contextlib.contextmanager
 def serving_app(engine=None, **settings):
-    settings = Settings.read(**{"port": free_port(), **settings})
-    server = Server(settings, engine or puppet(system_prompt=settings.system_prompt))
-    server.start()
+    engine = engine or puppet(system_prompt=settings.get("system_prompt"))
+    app = chatspace.App(**{"engine": engine, "port": free_port(), **settings})
+    app.launch(block=False)
     try:
-        yield server
+        yield app
     finally:
-        server.stop()
+        app.stop()
+        engine.close()
 
 
-def idle(server):
-    return not server.service.open_replies and not server.service.engine._scheduler.requests
+def idle(app):
+    return not app.service.open_replies and not app.service.engine._scheduler.requests

@@ -25,6 +25,7 @@ class Repo:
     gated: bool = False
     private: bool = False
     hardware: str = "cpu-basic"
+    sizes: dict = field(default_factory=dict)
     secrets: dict = field(default_factory=dict)
     variables: dict = field(default_factory=dict)
 
@@ -50,6 +51,7 @@ class Hub:
     def __init__(self):
         self.repos, self.requests, self.downloads = {}, [], []
         self.stage, self.free_account = "RUNNING", False
+        self.health = lambda: 200
         self.app = FastAPI()
         self.app.add_route("/{path:path}", self._answer, ["GET", "HEAD", "POST", "PUT", "DELETE"])
 
@@ -60,6 +62,8 @@ class Hub:
         body, parts = await request.body(), request.url.path.strip("/").split("/")
         self.requests.append((request.method, request.url.path, body))
         match parts:
+            case ["space-host", "health"]:
+                return Response(status_code=self.health())
             case ["api", "whoami-v2"]:
                 return JSONResponse({"name": "owner"})
             case ["api", "validate-yaml"]:
@@ -95,10 +99,15 @@ class Hub:
             case "GET", ["tree", _]:
                 oids = {path: hashlib.sha1(data).hexdigest() for path, data in repo.files.items()}
                 return JSONResponse(
-                    [{"type": "file", "path": p, "size": len(d), "oid": oids[p]} for p, d in repo.files.items()]
+                    [
+                        {"type": "file", "path": p, "size": repo.sizes.get(p, len(d)), "oid": oids[p]}
+                        for p, d in repo.files.items()
+                    ]
                 )
             case "GET", [] | ["revision", _]:
-                return JSONResponse({"id": name, "sha": COMMIT, "private": repo.private})
+                return JSONResponse(
+                    {"id": name, "sha": COMMIT, "private": repo.private, "host": f"{self.url}/space-host"}
+                )
             case "GET", ["runtime"]:
                 hardware = {"current": repo.hardware, "requested": repo.hardware}
                 return JSONResponse({"stage": self.stage, "hardware": hardware, "errorMessage": "Job failed"})

@@ -32,11 +32,17 @@ def test_an_installed_copy_serves_and_deploys_a_space_that_serves(source, tmp_pa
     subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, package], check=True)
     env, command = {"PYTHONPATH": str(target)}, [sys.executable, target / "bin/chatspace"]
     options = {"cwd": tmp_path, "env": os.environ | env, "text": True}
-    where = subprocess.check_output(
-        [sys.executable, "-c", "from engines.text_files import *; print(PROMPTS)"], **options
-    )
-    assert where.startswith(str(target))
-    (tmp_path / "prompts.py").write_text("raise SystemExit('a file of the user was imported')")
+    assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {"bin", "chatspace"}
+    for name in ("engines.py", "prompts.py"):
+        (tmp_path / name).write_text("raise SystemExit('a file of the user was imported')")
+    code = "import chatspace.engines; chatspace.App; print(chatspace.engines.PROMPTS)"
+    assert subprocess.check_output([sys.executable, "-c", code], **options).startswith(str(target))
     assert_serves([*command, "serve"], tmp_path, env)
     subprocess.run([*command, "deploy", "you/demo", "--dry-run", "space"], check=True, **options)
     assert_serves([sys.executable, "app.py"], tmp_path / "space", {})
+
+
+def test_a_checkout_imports_beside_a_users_own_engines_module(tmp_path):
+    (tmp_path / "engines.py").write_text("MINE = 1")
+    code = "import chatspace, engines; assert engines.MINE and chatspace.App and chatspace.Sampling(top_k=3).top_k == 3"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)

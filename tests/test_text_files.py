@@ -27,13 +27,15 @@ def test_unicode_is_never_second_guessed(text, encoding):
     ],
     ids=["french", "german", "accent", "quotes", "pounds"],
 )
-def test_what_excel_saves_in_the_west_is_read(text):
-    assert decode(text.encode("cp1252"), "a.txt") == text
+def test_windows_1252_is_not_guessed_at_either(text):
+    with pytest.raises(InvalidRequest, match="save it as UTF-8"):
+        decode(text.encode("cp1252"), "a.txt")
 
 
 @pytest.mark.parametrize(
     "data",
     [
+        "Bir şiir yaz.".encode("cp1254"),
         FRENCH.encode("mac_roman"),
         GERMAN.encode("mac_roman"),
         GERMAN.encode("cp850"),
@@ -46,6 +48,7 @@ def test_what_excel_saves_in_the_west_is_read(text):
         b"Plain English.\n" * 20_000 + RUSSIAN.encode("cp1251"),
     ],
     ids=[
+        "turkish",
         "mac-fr",
         "mac-de",
         "dos",

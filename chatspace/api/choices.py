@@ -1,14 +1,26 @@
 """A growing reply as OpenAI's choices: piece by piece for a stream, or whole."""
 
-import secrets
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from chatspace.api.tool_calls import Call, Functions, split_calls
-from chatspace.engines import Reply, TokenLogprob, split_reasoning
+from chatspace.engines import Reply, TokenLogprob, ToolCall
 
 Json = dict[str, Any]
+
+
+class Later:
+    """A token's entry, made only as it is encoded. Millions at once would hold the interpreter for seconds."""
+
+    __slots__ = ("make", "token")
+
+    def __init__(self, make: Callable[[TokenLogprob], Json], token: TokenLogprob) -> None:
+        self.make, self.token = make, token
+
+
+def encode(body: Any) -> str:
+    return json.dumps(body, default=lambda later: later.make(later.token))
 
 
 def usage(replies: Sequence[Reply], choices_per_prompt: int) -> Json:
@@ -25,13 +37,18 @@ def usage(replies: Sequence[Reply], choices_per_prompt: int) -> Json:
 class Choice(ABC):
     def __init__(self, index: int, with_logprobs: bool) -> None:
         self._index, self._with_logprobs = index, with_logprobs
-        self._sent: dict[str, int] = {}
+        self._sent: dict[str, str] = {}
+        self._sent_logprobs = 0
         self._finished = False
 
-    def _new(self, name: str, whole: Any) -> Any:
-        """What has been added to a growing string or list since the last call."""
-        before, self._sent[name] = self._sent.get(name, 0), len(whole)
-        return whole[before:]
+    def _new_text(self, name: str, whole: str) -> str:
+        """What has been added since the last call. All of it, if it was replaced: what is sent can't be taken back."""
+        before, self._sent[name] = self._sent.get(name, ""), whole
+        return whole.removeprefix(before)
+
+    def _new_logprobs(self, reply: Reply) -> Sequence[TokenLogprob]:
+        before, self._sent_logprobs = self._sent_logprobs, len(reply.logprobs)
+        return reply.logprobs[before:]
 
     @abstractmethod
     def piece(self, reply: Reply) -> Json | None:
@@ -44,41 +61,39 @@ class Choice(ABC):
 
 
 class ChatChoice(Choice):
-    def __init__(self, index: int, with_logprobs: bool, functions: Functions, parallel: bool) -> None:
+    def __init__(self, index: int, with_logprobs: bool, parallel: bool) -> None:
         super().__init__(index, with_logprobs)
-        self._functions, self._parallel = functions, parallel
+        self._most_calls = None if parallel else 1
+        self._call_numbers: dict[str, int] = {}
 
     def piece(self, reply: Reply) -> Json | None:
         if self._finished:
             return None
         delta: Json = {} if self._sent else {"role": "assistant", "content": ""}
-        self._finished = finished = reply.finish_reason is not None
-        parts = split_reasoning(reply.whole, finished=finished)
-        content, calls = parts.answer, list[Call]()
-        if self._functions:
-            content, calls = split_calls(content, self._functions, finished=finished)
-            calls += [Call(*call) for call in parts.calls if reply.finish_reason == "stop"]
-        for name, text in (("reasoning_content", parts.reasoning), ("content", content)):
-            if new := self._new(name, text):
+        self._finished = reply.finish_reason is not None
+        for name, text in (("reasoning_content", reply.reasoning), ("content", reply.answer)):
+            if new := self._new_text(name, text):
                 delta[name] = new
-        if calls:
-            delta["tool_calls"] = [
-                # Mistral's templates insist on ids of nine characters.
-                {"index": index, "id": secrets.token_hex(5)[:9], "type": "function", "function": call._asdict()}
-                for index, call in enumerate(calls if self._parallel else calls[:1])
-            ]
-        if not delta and not finished:
+        if calls := [piece for call in reply.tool_calls[: self._most_calls] if (piece := self._call_piece(call))]:
+            delta["tool_calls"] = calls
+        if not delta and not self._finished:
             return None
-        entries = [
-            {**_entry(token), "top_logprobs": list(map(_entry, token.top))}
-            for token in self._new("logprobs", reply.logprobs)
-        ]
+        entries = [Later(_chat_entry, token) for token in self._new_logprobs(reply)]
+        called = reply.tool_calls and reply.finish_reason == "stop"
         return {
             "index": self._index,
             "delta": delta,
             "logprobs": {"content": entries, "refusal": None} if self._with_logprobs else None,
-            "finish_reason": "tool_calls" if calls else reply.finish_reason,
+            "finish_reason": "tool_calls" if called else reply.finish_reason,
         }
+
+    def _call_piece(self, call: ToolCall) -> Json | None:
+        arguments = self._new_text(f"call {call.id}", call.arguments)
+        if call.id in self._call_numbers:
+            return {"index": self._call_numbers[call.id], "function": {"arguments": arguments}} if arguments else None
+        self._call_numbers[call.id] = number = len(self._call_numbers)
+        function = {"name": call.name, "arguments": arguments}
+        return {"index": number, "id": call.id, "type": "function", "function": function}
 
     def whole(self, reply: Reply) -> Json:
         choice = super().whole(reply)
@@ -88,6 +103,14 @@ class ChatChoice(Choice):
             del call["index"]
             message["content"] = message["content"] or None
         return choice
+
+
+def _chat_entry(token: TokenLogprob) -> Json:
+    return {**_entry(token), "top_logprobs": list(map(_entry, token.top))}
+
+
+def _text_entry(token: TokenLogprob) -> Json:
+    return {one.text: _entry(one)["logprob"] for one in (*token.top, token)}
 
 
 def _entry(token: TokenLogprob) -> Json:
@@ -101,18 +124,18 @@ class TextChoice(Choice):
         self._offset = 0
 
     def piece(self, reply: Reply) -> Json | None:
-        text = self._new("text", self._echoed + reply)
+        text = self._new_text("text", self._echoed + reply)
         if self._finished or not (text or reply.finish_reason):
             return None
         self._finished = reply.finish_reason is not None
-        tokens, offsets = self._new("logprobs", reply.logprobs), []
+        tokens, offsets = self._new_logprobs(reply), []
         for token in tokens:
             offsets.append(self._offset)
             self._offset += sum(byte & 0xC0 != 0x80 for byte in token.data)  # the bytes that start a character
         logprobs = {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [_entry(token)["logprob"] for token in tokens],
-            "top_logprobs": [{one.text: _entry(one)["logprob"] for one in (*token.top, token)} for token in tokens],
+            "top_logprobs": [Later(_text_entry, token) for token in tokens],
             "text_offset": offsets,
         }
         return {

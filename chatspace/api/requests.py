@@ -1,27 +1,25 @@
 """OpenAI's request bodies, and what they mean to an engine. A field that we can't honour is refused, not dropped."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from chatspace import limits
-from chatspace.api.tool_calls import schema_of_call
+from chatspace.api.unknown_fields import check_unknown
 from chatspace.chats.records import Items
 from chatspace.engines import (
     Conversation,
     Engine,
     InvalidRequest,
-    Message,
     Prompt,
     Sampling,
     SamplingDefaults,
-    schema_format,
-    text_of,
+    read_messages,
     with_tools_as_text,
 )
 
-WITHOUT_EFFECT = ("metadata", "store", "service_tier", "safety_identifier", "prediction", "prompt_cache_retention")
-"""These never change a reply, so they are accepted."""
+MOST_FIELDS = 100
+UNSUPPORTED_IN_MESSAGES = ("audio", "images", "function_call")
 
 
 class Lenient(BaseModel):
@@ -32,42 +30,31 @@ class Lenient(BaseModel):
     def _drop_nulls(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {name: value for name, value in fields.items() if value is not None and name not in WITHOUT_EFFECT}
-
-
-def _unsupported(_: Any) -> None:
-    raise ValueError("this server doesn't support it")
-
-
-Unsupported = Annotated[None, BeforeValidator(_unsupported)]
-
-
-class Called(Lenient):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-
-class ToolCall(Lenient):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: Called
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 class ChatMessage(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(text_of)] = None
+    content: str | Items[Any] | None = None
     name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Items[ToolCall] | None = None
+    reasoning_content: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Items[dict[str, Any]] | None = None
     tool_call_id: str | None = None
-    audio: Unsupported = None
-    images: Unsupported = None
-    function_call: Unsupported = None
+    audio: Any = None
+    images: Any = None
+    function_call: Any = None
 
-    def plain(self) -> Message:
-        content = "" if self.content is None and self.role == "assistant" else self.content
-        role = "system" if self.role == "developer" else self.role
-        return {**self.model_dump(exclude_none=True), "role": role, "content": content}
+    def checked(self, number: int) -> dict[str, Any]:
+        for name in UNSUPPORTED_IN_MESSAGES:
+            if getattr(self, name):
+                raise InvalidRequest(
+                    f"messages[{number}].{name}: this server doesn't support it.", f"messages[{number}].{name}"
+                )
+        fields = {
+            name: getattr(self, name)
+            for name in ("role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id")
+        }
+        return {**fields, "content": ""} if self.content is None and self.role == "assistant" else fields
 
 
 class Function(Lenient):
@@ -86,9 +73,11 @@ class StreamOptions(Lenient):
 
 
 class Common(Lenient, SamplingDefaults):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="ignore")
 
     model: str = ""
+    max_tokens: int = Field(default=Sampling().max_tokens, ge=-1, description="-1 is no limit.")
+    top_k: int = Field(default=0, ge=-1, description="0 or -1 is off.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1, le=limits.CHOICES)
@@ -96,28 +85,40 @@ class Common(Lenient, SamplingDefaults):
     response_format: dict[str, Any] | None = None
     user: str | None = None
     prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    cache_salt: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _small_enough_to_check(cls, fields: Any) -> Any:
+    def _small_and_understood(cls, fields: Any) -> Any:
         """Each wrong item would get an error of its own, which takes far more memory than the item."""
-        for name, value in fields.items() if isinstance(fields, dict) else ():
+        if not isinstance(fields, dict):
+            return fields
+        if len(fields) > MOST_FIELDS:
+            raise InvalidRequest(f"The request has more than {MOST_FIELDS} fields.")
+        for name, value in fields.items():
             most = limits.PROMPT_TOKENS if name == "prompt" else limits.MESSAGES
-            if len(fields) > 100 or (isinstance(value, list | dict) and len(value) > most):
+            if name not in cls.model_fields:
+                check_unknown(name, value, cls.model_fields)
+            elif isinstance(value, list | dict) and len(value) > most:
                 raise InvalidRequest(f"{name}: there are too many items; the limit is {most:,}.", name)
-        return fields
+        return {**fields, "stop": []} if fields.get("stop") == "" else fields
+
+    @property
+    def callers_ids(self) -> list[str | None]:
+        return [self.prompt_cache_key, self.safety_identifier, self.user, self.cache_salt]
 
     def _sampling(self, **more: Any) -> Sampling:
         shared = {*SamplingDefaults.model_fields, "logit_bias", "response_format"}
         fields = {name: getattr(self, name) for name in shared & self.model_fields_set}
         if fields.get("response_format") == {"type": "text"}:
             del fields["response_format"]
-        return Sampling(**fields | {name: value for name, value in more.items() if value is not None})
+        return limits.client_sampling(**fields | {name: value for name, value in more.items() if value is not None})
 
 
 class ChatRequest(Common):
     messages: Items[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=-1)
     logprobs: bool = False
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
     tools: Items[Tool] = Field(default=[], max_length=128)
@@ -127,32 +128,26 @@ class ChatRequest(Common):
     modalities: Items[Literal["text"]] = []
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
-
-    def functions(self) -> dict[str, dict[str, Any]]:
-        """Those that the reply may call, with their parameters."""
-        offered = {tool.function.name: tool.function.parameters for tool in self.tools}
-        if isinstance(self.tool_choice, Tool):
-            if (name := self.tool_choice.function.name) not in offered:
-                raise InvalidRequest(f"tool_choice names {name}, which is not in tools.", "tool_choice")
-            return {name: offered[name]}
-        if self.tool_choice == "required" and not offered:
-            raise InvalidRequest("tool_choice is 'required', but there are no tools.", "tool_choice")
-        return {} if self.tool_choice == "none" else offered
+    add_generation_prompt: bool | None = None
 
     def sampling(self) -> Sampling:
+        if self.add_generation_prompt == self.continue_final_message:
+            raise InvalidRequest(
+                "add_generation_prompt must be the opposite of continue_final_message.", "add_generation_prompt"
+            )
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        more: dict[str, Any] = {"max_tokens": self.max_completion_tokens, "top_logprobs": self.top_logprobs}
-        limits.check_json(functions := self.functions(), "tools")
-        if self.tool_choice not in ("none", "auto"):
-            more["response_format"] = schema_format(schema_of_call(functions), "tool_call")
-        return self._sampling(logprobs=self.logprobs, **more)
+        return self._sampling(
+            logprobs=self.logprobs, top_logprobs=self.top_logprobs, max_tokens=self.max_completion_tokens
+        )
 
     def prompts(self, engine: Engine) -> list[Prompt]:
-        messages = [message.plain() for message in self.messages]
+        messages = read_messages(message.checked(number) for number, message in enumerate(self.messages))
         tools = [tool.model_dump() for tool in self.tools if self.tool_choice != "none"]
+        limits.check_json(tools, "tools")
         if not {"tools", "render"} & engine.supports:  # a plug-in that knows nothing of tools
-            messages, tools = with_tools_as_text(messages, tools), []
+            messages = with_tools_as_text(messages, tools)
+        choice = self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else self.tool_choice
         options = dict(self.chat_template_kwargs)
         if self.reasoning_effort:
             options = {
@@ -160,7 +155,16 @@ class ChatRequest(Common):
                 "enable_thinking": self.reasoning_effort != "none",
                 **options,
             }
-        return [Conversation(messages, tools, options, self.continue_final_message, drop_old_turns=False)]
+        return [
+            Conversation(
+                messages,
+                tools,
+                options,
+                self.continue_final_message,
+                drop_old_turns=False,
+                tool_choice=None if self.tool_choice in ("auto", "none") else choice,
+            )
+        ]
 
 
 class CompletionRequest(Common):

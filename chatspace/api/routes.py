@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -14,10 +15,15 @@ from chatspace.api.responses import Completion
 from chatspace.engines import Prompt
 from chatspace.service import Pace, Service
 from chatspace.streams import Streams
+from chatspace.threads import Lane
 from chatspace.web.errors import HANDLERS, refusal
 from chatspace.web.sign_in import presented
 
 STREAMED, WHOLE = Pace(alone=25, shared=100), Pace(alone=1, shared=10)
+LARGE_BYTES = 2**18
+"""A request that takes more memory than this is checked on a thread."""
+
+T = TypeVar("T")
 
 
 def build_api(service: Service) -> FastAPI:
@@ -47,29 +53,39 @@ def build_api(service: Service) -> FastAPI:
 
 def _openai_routes(service: Service) -> APIRouter:
     router, started = APIRouter(), int(time.time())
+    lane = Lane("api", threads=16, per_address=2)
 
-    def complete(
+    async def complete(
         body: ChatRequest | CompletionRequest, request: Request, choice: Callable[[int, Prompt], Choice]
     ) -> Response:
-        visitor = service.visitor(request, *presented(request), body.prompt_cache_key or body.user)
-        sampling, streams, choices = body.sampling(), [], list[Choice]()
+        visitor = service.visitor(request, *presented(request), *body.callers_ids, anonymous=not any(body.callers_ids))
+        sampling = body.sampling()
+
+        async def run(work: Callable[[], T], slow: bool) -> T:
+            return await lane.run(visitor.address, work) if slow else work()
+
+        def checked_prompts() -> list[Prompt]:
+            for prompt in (prompts := body.prompts(service.engine)):
+                service.check(prompt, sampling)
+            return prompts
+
+        streams, choices = [], list[Choice]()
         seed = sampling.over(service.engine.defaults).seed
-        for prompt in body.prompts(service.engine):
+        for prompt in await run(checked_prompts, request.scope["chatspace.hold"].size > LARGE_BYTES):
             for number in range(body.n):
                 own = sampling if seed is None else sampling.model_copy(update={"seed": seed + number})
                 streams.append(service.stream(prompt, own, visitor, STREAMED if body.stream else WHOLE))
                 choices.append(choice(len(choices), prompt))
-        return Completion(body, service.engine.model, Streams(streams), choices)
+        return Completion(body, service.engine.model, Streams(streams), choices, partial(run, slow=sampling.logprobs))
 
     @router.post("/chat/completions")
     async def chat_completions(body: ChatRequest, request: Request) -> Response:
-        functions = body.functions()
-        return complete(body, request, lambda n, _: ChatChoice(n, body.logprobs, functions, body.parallel_tool_calls))
+        return await complete(body, request, lambda n, _: ChatChoice(n, body.logprobs, body.parallel_tool_calls))
 
     @router.post("/completions")
     async def completions(body: CompletionRequest, request: Request) -> Response:
-        with_logprobs = body.logprobs is not None
-        return complete(body, request, lambda n, prompt: TextChoice(n, with_logprobs, str(prompt) if body.echo else ""))
+        scored = body.logprobs is not None
+        return await complete(body, request, lambda n, prompt: TextChoice(n, scored, str(prompt) if body.echo else ""))
 
     def the_model() -> dict[str, Any]:
         return {"id": service.engine.model, "object": "model", "created": started, "owned_by": "chatspace"}

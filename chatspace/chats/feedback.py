@@ -4,6 +4,8 @@ import json
 import logging
 import tempfile
 import threading
+import time
+from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,9 @@ from typing import Any
 import httpx2
 import huggingface_hub as hub
 
+from chatspace import limits
 from chatspace.chats.records import new_id
-from chatspace.engines import REPO_NAME, EngineError, LoadError, typed_path
+from chatspace.engines import REPO_NAME, Busy, EngineError, LoadError, TooLarge, typed_path
 
 log = logging.getLogger("chatspace")
 
@@ -28,7 +31,8 @@ def is_dataset(target: str) -> bool:
 class Feedback:
     def __init__(self, target: str) -> None:
         self._uploads: Any = None
-        self._lock = threading.Lock()
+        self._lock, self._counting = threading.Lock(), threading.Lock()
+        self._hour, self._ratings, self._bytes = 0, Counter[str](), Counter[str]()
         self._path = typed_path(target)
         if is_dataset(target):
             self._open_dataset(target)
@@ -56,16 +60,35 @@ class Feedback:
             ) from None
         self._lock = self._uploads.lock
 
-    def save(self, **fields: Any) -> None:
-        line = json.dumps({"version": VERSION, "time": datetime.now(UTC).isoformat(timespec="seconds"), **fields})
+    def save(self, address: str, **fields: Any) -> None:
+        """`address` is only counted, and not saved."""
+        record = {"version": VERSION, "time": datetime.now(UTC).isoformat(timespec="seconds"), **fields}
+        line = json.dumps(record)
+        if len(line) > limits.RATING_BYTES:
+            raise TooLarge(
+                f"This chat is too long to send as feedback: the limit is {limits.RATING_BYTES // 2**20} MB."
+            )
+        self._count(address, len(line))
         try:
             with self._lock, self._path.open("a+b") as file:
                 file.seek(max(0, file.seek(0, 2) - 1))
                 cut_off = file.read(1) not in (b"", b"\n")  # by a crash: this line mustn't be lost with that one
-                file.write(b"\n" * cut_off + line.encode() + b"\n")
+                file.write((b"\n" if cut_off else b"") + line.encode() + b"\n")
         except OSError as error:
             log.error("Can't save feedback: %s", error)
             raise EngineError("The server couldn't save your feedback.") from None
+
+    def _count(self, address: str, size: int) -> None:
+        with self._counting:
+            if self._hour != (hour := int(time.time() / 3600)):
+                self._hour, self._ratings, self._bytes = hour, Counter(), Counter()
+            if (
+                self._ratings[address] >= limits.RATINGS_PER_HOUR
+                or self._bytes[address] + size > limits.RATING_BYTES_PER_HOUR
+            ):
+                raise Busy("That is too much feedback for one hour.", 3600)
+            self._ratings[address] += 1
+            self._bytes[address] += size
 
     def close(self) -> None:
         if self._uploads:
@@ -74,3 +97,4 @@ class Feedback:
             except Exception:
                 log.error("The latest feedback wasn't uploaded. It is in %s", self._path)
             self._uploads.stop()
+            self._uploads = None

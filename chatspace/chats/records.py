@@ -3,17 +3,18 @@
 A chat is a tree of messages. An edit or a retry adds a sibling, so nothing is ever overwritten.
 """
 
-import json
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from chatspace.engines import InvalidRequest, Message, text_of
+from chatspace.engines import InvalidRequest, Message, Part, Reasoning, Text, TooLarge, parts_of, with_system
+from chatspace.limits import CHAT_MESSAGES
 
-VERSION = 1
+VERSION = 2
 FORMAT = "chatspace-chats"
 TITLE_LENGTH = 60
 ID = r"^[\w-]{1,64}$"
@@ -65,8 +66,8 @@ class Stats(Stored):
 class Node(Stored):
     id: str = Field(default_factory=new_id, pattern=ID)
     parent: str | None = None
-    role: Literal["user", "assistant"]
-    text: str = ""
+    role: Literal["user", "assistant", "tool"]
+    parts: Items[Annotated[Part, Field(discriminator="type")]] = []
     created: int = Field(default_factory=now)
     files: Items[Attachment] = []
     ended: Ending | None = None
@@ -76,18 +77,48 @@ class Node(Stored):
     model: str | None = None
     revision: str | None = None
     begun: int = 0
-    """How many of its characters the model was given to go on from."""
+    """How many characters of its reasoning and answer the model was given to go on from."""
     tokens: Items[Token] | None = None
     rating: Literal["up", "down"] | None = None
 
-    def content(self) -> str:
+    @property
+    def message(self) -> Message:
         """What the model reads."""
-        files = [f'<file name="{file.name}">\n{file.text}\n</file>' for file in self.files]
-        return "\n\n".join([*files, self.text] if self.text else files)
+        if not self.files:
+            return Message(self.role, *self.parts)
+        files = "\n\n".join(f'<file name="{file.name}">\n{file.text}\n</file>' for file in self.files)
+        return Message(self.role, Text(f"{files}\n\n" if self.text else files), *self.parts)
+
+    @property
+    def text(self) -> str:
+        """As typed, or the answer."""
+        return Message(self.role, *self.parts).text
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.files or any(getattr(part, "text", True) for part in self.parts))
+
+    def beginning(self) -> list[Part]:
+        """What the model was given to go on from."""
+        parts, left = list[Part](), self.begun
+        for part in self.parts:
+            if left and isinstance(part, Text | Reasoning):
+                parts.append(replace(part, text=part.text[:left]))
+                left -= len(part.text[:left])
+        return parts
+
+
+def characters_in(parts: Sequence[Part]) -> int:
+    return sum(len(part.text) for part in parts if isinstance(part, Text | Reasoning))
+
+
+def reply_parts(text: str, settings: Mapping[str, Any]) -> list[Part]:
+    """Of a reply that is given as one text. In a completion, markers are only text."""
+    return [Text(text)] if text and settings.get("mode") == "Completion" else parts_of(text)
 
 
 class ChatRecord(Stored):
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     id: str = Field(default_factory=new_id, pattern=ID)
     title: str = ""
     updated: int = Field(default_factory=now)
@@ -101,9 +132,15 @@ class ChatRecord(Stored):
 
     @model_validator(mode="before")
     @classmethod
-    def _not_newer(cls, fields: Any) -> Any:
-        _refuse_newer(fields)
-        return fields
+    def _current_and_modest(cls, fields: Any) -> Any:
+        refuse_newer(fields)
+        if not isinstance(fields, Mapping) or not isinstance(nodes := fields.get("nodes"), list):
+            return fields
+        if len(nodes) > CHAT_MESSAGES:
+            raise TooLarge(f"This chat has {len(nodes):,} messages, and the limit is {CHAT_MESSAGES:,}.")
+        if fields.get("version", 1) != 1:
+            return fields
+        return {**fields, "version": VERSION, "nodes": list(map(_from_version_1, nodes))}
 
     @model_validator(mode="after")
     def _is_a_tree(self) -> Self:
@@ -148,56 +185,25 @@ class ChatRecord(Stored):
 
     def messages(self, end: str | None, system: str | None) -> list[Message]:
         """For the model. A reply that was stopped before its first word is left out."""
-        said = [{"role": node.role, "content": text} for node in self.path(end) if (text := node.content())]
-        return [*([{"role": "system", "content": system}] if system else []), *said]
-
-    @classmethod
-    def from_messages(cls, messages: list[Any]) -> Self:
-        chat = cls()
-        for number, message in enumerate(messages, 1):
-            fields = {str(key).lower(): value for key, value in message.items()} if isinstance(message, Mapping) else {}
-            role = str(fields.get("role")).strip().lower()
-            try:
-                text = text_of(fields.get("content"))
-            except ValueError as error:
-                raise InvalidRequest(f"Message {number}: {error}.") from None
-            if not isinstance(text, str) or fields.get("tool_calls"):
-                raise InvalidRequest(f"Message {number} needs a role and text as its content, and no tool calls.")
-            if role in ("system", "developer") and not chat.nodes:
-                chat.settings["system"] = "\n\n".join(filter(None, [chat.settings.get("system"), text]))
-            elif role == "assistant":
-                thought = f"<think>{fields['reasoning_content']}</think>" if fields.get("reasoning_content") else ""
-                chat.add(Node(parent=chat.head, role="assistant", text=thought + text, ended="stop"))
-            elif role == "user":
-                chat.add(Node(parent=chat.head, role="user", text=text))
-            else:
-                raise InvalidRequest(
-                    f"Message {number} has the role {role!r}: only user and assistant can stand there."
-                )
-        return chat
+        return with_system([node.message for node in self.path(end) if not node.is_empty], system)
 
 
-def _refuse_newer(data: Any) -> None:
+def _from_version_1(node: Any) -> Any:
+    """There a message was one text, with a reply's reasoning between its markers."""
+    if not isinstance(node, Mapping) or "parts" in node:
+        return node
+    text, begun, settings = node.get("text", ""), node.get("begun", 0), node.get("settings", {})
+    if not (isinstance(text, str) and isinstance(begun, int) and isinstance(settings, Mapping)):
+        raise ValueError("a message's text, settings or begun is of the wrong type")
+    if node.get("role") != "assistant":
+        return {**node, "parts": [Text(text)] if text else []}
+    return {**node, "parts": reply_parts(text, settings), "begun": characters_in(reply_parts(text[:begun], settings))}
+
+
+def refuse_newer(data: Any) -> None:
     if isinstance(data, Mapping) and isinstance(data.get("version"), int) and data["version"] > VERSION:
         raise InvalidRequest(f"This was saved by a newer chatspace (format {data['version']}). Upgrade to open it.")
 
 
 def export(chats: list[ChatRecord]) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, "chats": [chat.model_dump(mode="json") for chat in chats]}
-
-
-def read_chats(data: Any) -> list[ChatRecord]:
-    """From an exported file, a list of OpenAI-style messages, or an object that holds one under "messages"."""
-    data = json.loads(json.dumps(data, ensure_ascii=False).encode(errors="replace"))  # without half characters
-    if isinstance(data, Mapping) and data.get("format") == FORMAT and isinstance(data.get("chats"), list):
-        _refuse_newer(data)
-        if not all(isinstance(chat, Mapping) and "nodes" in chat for chat in data["chats"]):
-            raise InvalidRequest("A chat in this file is damaged: it has no messages.")
-        try:
-            return [ChatRecord.model_validate(chat) for chat in data["chats"]]
-        except ValidationError as error:
-            raise InvalidRequest(f"A chat in this file is damaged: {InvalidRequest.from_validation(error)}.") from None
-    messages = data.get("messages") if isinstance(data, Mapping) else data
-    if not isinstance(messages, list) or not messages:
-        raise InvalidRequest("This is neither a chatspace export nor a list of messages.")
-    return [ChatRecord.from_messages(messages)]

@@ -5,19 +5,20 @@ import json
 import logging
 import re
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from chatspace.chat import Chat, ChatReply
-from chatspace.chats.records import ChatRecord, export, read_chats
+from chatspace.chats.importing import chat_from_messages, read_chats
+from chatspace.chats.records import export
 from chatspace.engines import (
     ChatspaceError,
     InvalidRequest,
-    Message,
     alternating,
     decode,
     open_engine,
     read_json,
-    split_reasoning,
     typed_path,
 )
 from chatspace.settings import ModelSettings
@@ -45,24 +46,31 @@ def note(text: str) -> None:
 
 def print_reply(chat: Chat, text: str) -> None:
     """Reasoning goes to stderr, so that a pipe gets only the answer."""
-    reply, thought, said = ChatReply(), 0, 0
+    reply, thought, said = ChatReply(), "", ""
     try:
         with contextlib.closing(chat.stream(text)) as replies:
             for reply in replies:
-                reasoning, answer, *_ = split_reasoning(reply, finished=reply.finished)
+                reasoning, answer = reply.reasoning, reply.answer
                 gap = "\n\n" if reasoning and answer and not said else ""
-                print(harmless(reasoning[thought:]), end=gap, file=sys.stderr, flush=True)
-                print(harmless(answer[said:]), end="", flush=True)
-                thought, said = len(reasoning), len(answer)
+                print(harmless(reasoning.removeprefix(thought)), end=gap, file=sys.stderr, flush=True)
+                print(harmless(answer.removeprefix(said)), end="", flush=True)
+                thought, said = reasoning, answer
     finally:
-        if reply:
+        if reply.begun:
             print(flush=True)
-    facts = [f"{reply.seconds:.1f} s", f"{reply.completion_tokens} tokens", f"{reply.tokens_per_second:.0f} tokens/s"]
-    facts = facts if reply.completion_tokens else []
-    facts += ["cut off by the length limit"] * (reply.finish_reason == "length")
-    facts += [f"the oldest {reply.dropped_messages} messages no longer fit"] * bool(reply.dropped_messages)
-    if facts:
-        note(f"[{', '.join(facts)}]")
+    notes = []
+    if reply.completion_tokens:
+        notes += [
+            f"{reply.seconds:.1f} s",
+            f"{reply.completion_tokens} tokens",
+            f"{reply.tokens_per_second:.0f} tokens/s",
+        ]
+    if reply.finish_reason == "length":
+        notes.append("cut off by the length limit" + (" while still thinking" if reply.parsed.thinking else ""))
+    if reply.dropped_messages:
+        notes.append(f"the oldest {reply.dropped_messages} messages no longer fit")
+    if notes:
+        note(f"[{', '.join(notes)}]")
 
 
 class Terminal:
@@ -113,7 +121,7 @@ class Terminal:
             elif chat is self._chat:
                 self._unanswered = text
 
-    def _with(self, messages: list[Message]) -> Chat:
+    def _with(self, messages: Sequence[Mapping[str, Any]]) -> Chat:
         has_system = bool(messages) and messages[0]["role"] == "system"
         return Chat(self._chat.engine, None if has_system else "", messages=messages)
 
@@ -138,7 +146,7 @@ class Terminal:
     def _save(self, name: str) -> None:
         path, messages = _path(name, "save"), self._chat.messages
         messages += [{"role": "user", "content": self._unanswered}] if self._unanswered else []
-        text = json.dumps(export([ChatRecord.from_messages(messages)]), ensure_ascii=False, indent=1)
+        text = json.dumps(export([chat_from_messages(messages)]), ensure_ascii=False, indent=1)
         try:
             with path.open("w" if path in self._saved else "x", encoding="utf-8", errors="replace") as file:
                 file.write(text)
@@ -152,9 +160,9 @@ class Terminal:
         if len(records) != 1:
             raise InvalidRequest(f"{name} holds {len(records)} chats. Export just one.")
         messages = alternating(records[0].messages(records[0].head, records[0].settings.get("system")))
-        unanswered = messages.pop()["content"] if messages and messages[-1]["role"] == "user" else None
+        unanswered = messages.pop().text if messages and messages[-1].role == "user" else None
         self._chat, self._unanswered = self._with(messages), unanswered
-        note(f"Loaded {len(messages)} messages." + " /retry answers the last one." * bool(unanswered))
+        note(f"Loaded {len(messages)} messages." + (" /retry answers the last one." if unanswered else ""))
 
 
 def _path(name: str, command: str) -> Path:

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from chatspace.chats.records import Attachment, ChatRecord, Items, Node
-from chatspace.engines import InvalidRequest
-from chatspace.ui.chat_settings import PER_SIDE, Values
+from chatspace.chats.records import Attachment, ChatRecord, Items, Node, characters_in, reply_parts
+from chatspace.engines import InvalidRequest, Part, Reasoning, Text
+from chatspace.ui.chat_settings import PER_SIDE, SIDES, Values
 from chatspace.ui.tokens import unscored
 
 
@@ -18,6 +18,10 @@ class Action(BaseModel):
     files: Items[Attachment] = []
     index: int = 0
 
+    @property
+    def typed(self) -> list[Part]:
+        return [Text(self.text)] if self.text else []
+
 
 def apply(action: Action, chat: ChatRecord, values: Callable[[Values, str], Values]) -> list[Node]:
     """Change `chat`, and return the replies that the model should now write.
@@ -26,7 +30,7 @@ def apply(action: Action, chat: ChatRecord, values: Callable[[Values, str], Valu
     """
 
     def answer(question: str | None, *, may_compare: bool = False) -> list[Node]:
-        sides = ["", "b_"] if may_compare and values(chat.settings, "")["mode"] == "Compare" else [""]
+        sides = SIDES if may_compare and values(chat.settings, "")["mode"] == "Compare" else SIDES[:1]
         replies = [
             chat.add(Node(parent=question, role="assistant", settings=values(chat.settings, side))) for side in sides
         ]
@@ -36,7 +40,7 @@ def apply(action: Action, chat: ChatRecord, values: Callable[[Values, str], Valu
     def ask(parent: str | None, files: list[Attachment]) -> list[Node]:
         if not action.text.strip() and not files:
             raise InvalidRequest("Type a message first.")
-        return answer(chat.add(Node(parent=parent, role="user", text=action.text, files=files)).id, may_compare=True)
+        return answer(chat.add(Node(parent=parent, role="user", parts=action.typed, files=files)).id, may_compare=True)
 
     def going_on(reply: Node) -> list[Node]:
         """A completion goes on as a completion, and a schema can't be picked up halfway."""
@@ -44,7 +48,7 @@ def apply(action: Action, chat: ChatRecord, values: Callable[[Values, str], Valu
             raise InvalidRequest("A reply that follows a schema can't be continued: raise Max tokens, and retry.")
         kept = {"mode": reply.settings.get("mode", "Chat")} | ({"schema": ""} if reply.text else {})
         reply.settings = values(chat.settings | kept, "")
-        reply.begun = len(reply.text)
+        reply.begun = characters_in(reply.parts)
         reply.ended, chat.head, chat.compared = None, reply.id, []
         return [reply]
 
@@ -57,9 +61,8 @@ def apply(action: Action, chat: ChatRecord, values: Callable[[Values, str], Valu
         case "edit", "user":
             return ask(node.parent, node.files)
         case "edit", "assistant":
-            chat.add(
-                Node(parent=node.parent, role="assistant", text=action.text, ended="edited", settings=node.settings)
-            )
+            parts: list[Part] = [*node.message.of_type(Reasoning), Text(action.text), *node.message.tool_calls]
+            chat.add(Node(parent=node.parent, role="assistant", parts=parts, ended="edited", settings=node.settings))
         case "retry", "assistant":
             return answer(node.parent, may_compare=True)
         case "continue", "assistant":
@@ -68,9 +71,9 @@ def apply(action: Action, chat: ChatRecord, values: Callable[[Values, str], Valu
             kept, others = node.tokens[: action.index], node.tokens[action.index][2]
             known = [(text, logprob, others) for text, logprob in others if text == action.text]
             tokens = [*kept, *(known[:1] or unscored(action.text))]
-            text = "".join(token[0] for token in tokens)
+            parts = reply_parts("".join(token[0] for token in tokens), node.settings)
             return going_on(
-                chat.add(Node(parent=node.parent, role="assistant", text=text, tokens=tokens, settings=node.settings))
+                chat.add(Node(parent=node.parent, role="assistant", parts=parts, tokens=tokens, settings=node.settings))
             )
         case "undo", "assistant":
             chat.head, chat.compared = chat.node(node.parent).parent if node.parent else None, []

@@ -5,12 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from chatspace.chats.records import ChatRecord, Node
-from chatspace.engines import Conversation, Engine, InvalidRequest, Prompt, Sampling, schema_format
+from chatspace.engines import Conversation, Engine, InvalidRequest, Message, Prompt, Sampling, schema_format
+from chatspace.limits import check_json
 
 SLIDERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
 SAMPLING = (*SLIDERS, "seed", "stop")
+KINDS = {"system": ("system",), "sampling": SAMPLING}
+"""The settings that each kind of preset holds."""
 PER_SIDE = ("system", *SAMPLING)
-"""Compare's second side has its own of these, named with "b_" in front."""
+SIDES = ("", "b_")
+"""What stands before the name of a setting that each of Compare's sides has its own of."""
 MODES = ("Chat", "Compare", "Completion")
 ALTERNATIVES = 5
 
@@ -27,15 +31,23 @@ def as_values(sampling: Mapping[str, Any]) -> Values:
     return values
 
 
-def default_values(sampling: Sampling, system: str | None) -> Values:
+def default_values(sampling: Sampling, system: str | None, engine: Engine | None = None) -> Values:
+    """A slider is `None` where a remote server's own value is in force, which we don't know."""
     side = {"system": system or "", **as_values(sampling.model_dump())}
-    others = {"mode": MODES[0], "token_view": False, "thinking": True, "schema": ""}
-    return side | {f"b_{name}": value for name, value in side.items()} | others
+    if engine:
+        side |= dict.fromkeys((engine.open_defaults - sampling.model_fields_set) & side.keys())
+    thinking = engine.thinks_by_default if engine else True
+    others = {"mode": MODES[0], "token_view": False, "thinking": thinking, "schema": ""}
+    return {prefix + name: value for prefix in SIDES for name, value in side.items()} | others
+
+
+def plain_name(control: str) -> str:
+    return control.removeprefix(SIDES[1])
 
 
 def needs(name: str) -> str | None:
     """What an engine must support for a control to be shown."""
-    name = name.removeprefix("b_")
+    name = plain_name(name)
     return (
         name
         if name in SAMPLING
@@ -44,10 +56,10 @@ def needs(name: str) -> str | None:
 
 
 def values_for(engine: Engine, chosen: Mapping[str, Any], side: str = "", *, locked: bool) -> Values:
-    """One reply's settings: the chat's own, over the defaults. `side` is "" or "b_"."""
+    """One reply's settings: the chat's own, over the defaults. `side` is one of `SIDES`."""
     values = {}
-    for name, default in default_values(engine.defaults, engine.system_prompt).items():
-        if not name.startswith("b_") and needs(name) in (None, *engine.supports):
+    for name, default in default_values(engine.defaults, engine.system_prompt, engine).items():
+        if name == plain_name(name) and needs(name) in (None, *engine.supports):
             own = None if locked and name != "token_view" else chosen.get(side + name if name in PER_SIDE else name)
             values[name] = default if own is None else type(default)(own) if isinstance(default, str | bool) else own
     return values
@@ -61,19 +73,20 @@ def sampling_for(values: Values) -> Sampling:
         fields |= {"logprobs": True, "top_logprobs": ALTERNATIVES}
     if values.get("schema", "").strip():
         try:
+            check_json(values["schema"], "The JSON schema in the settings")
             fields["response_format"] = schema_format(json.loads(values["schema"]))
         except (ValueError, RecursionError) as error:
             raise InvalidRequest(f"The JSON schema in the settings is not valid JSON: {error}.") from None
     return Sampling(**fields)
 
 
-def prompt_for(chat: ChatRecord, reply: Node, values: Values, begun: str) -> Prompt:
-    """What the model is asked, to write `reply` on from the text `begun`."""
+def prompt_for(chat: ChatRecord, reply: Node, values: Values) -> Prompt:
+    """What the model is asked, to write `reply` on from its beginning."""
+    begun = Message("assistant", *reply.beginning())
     if values["mode"] == "Completion":
-        return chat.node(reply.parent).content() + begun
+        return chat.node(reply.parent).message.text + begun.text
     messages = chat.messages(reply.parent, values["system"])
-    # A template may take the mere presence of the switch as a wish, so it is always given.
     options = {"enable_thinking": values["thinking"]} if "thinking" in values else {}
-    if begun:
-        messages.append({"role": "assistant", "content": begun})
-    return Conversation(messages, template_options=options, continue_last=bool(begun))
+    if begun.parts:
+        messages.append(begun)
+    return Conversation(messages, template_options=options, continue_last=bool(begun.parts))

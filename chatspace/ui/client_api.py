@@ -6,12 +6,41 @@ from typing import Any
 
 import gradio as gr
 
-from chatspace.engines import ChatspaceError, InvalidRequest, Sampling, check_messages, split_reasoning
+from chatspace import limits
+from chatspace.engines import (
+    ChatspaceError,
+    Conversation,
+    InvalidRequest,
+    Message,
+    Sampling,
+    Text,
+    read_messages,
+    with_system,
+)
 from chatspace.service import Service
+from chatspace.threads import Lane
 from chatspace.ui.handlers import PACE
 
 
-def chat_function(service: Service) -> Callable[..., Any]:
+def chat_function(service: Service, lags: Callable[[str | None], bool]) -> Callable[..., Any]:
+    lane = Lane("client", threads=8, per_address=2)
+
+    def conversation(message: Any, history: Any, system_prompt: Any, sampling: Sampling) -> Conversation:
+        if not isinstance(history, list) or not isinstance(system_prompt or "", str):
+            raise InvalidRequest("history must be a list of messages, and system_prompt must be text.")
+        limits.check_count(len(history), limits.MESSAGES, "history", "messages")
+        read = read_messages([*history, {"role": "user", "content": message}])
+        messages = [Message(one.role, Text(one.text)) for one in read]
+        chosen = sorted(sampling.given())
+        if system_prompt is not None or any(one.role == "system" for one in messages):
+            chosen.append("the system prompt")
+        if service.settings.lock and chosen:
+            raise InvalidRequest(f"This demo's settings are fixed: leave out {' and '.join(chosen)}.")
+        system = service.engine.system_prompt if system_prompt is None else system_prompt
+        chat = Conversation(with_system(messages, system), drop_old_turns=False)
+        service.check(chat, sampling)
+        return chat
+
     async def chat(
         message: str,
         history: list[dict[str, str]] | None = None,
@@ -24,23 +53,13 @@ def chat_function(service: Service) -> Callable[..., Any]:
     ) -> AsyncGenerator[str, None]:
         """Streams the reply to `message`. `history` holds the earlier messages, each with a role and content."""
         try:
-            sampling = Sampling(temperature=temperature, top_p=top_p, max_tokens=max_tokens, seed=seed)
-            if not isinstance(history or [], list):
-                raise InvalidRequest("history must be a list of messages.")
-            messages = [*(history or []), {"role": "user", "content": message}]
-            check_messages(messages)
-            messages = [{"role": one["role"], "content": one["content"]} for one in messages]
-            has_system = any(one["role"] == "system" for one in messages)
-            chosen = [*sorted(sampling.given()), *["the system prompt"] * (system_prompt is not None or has_system)]
-            if service.settings.lock and chosen:
-                raise InvalidRequest(f"This demo's settings are fixed: leave out {' and '.join(chosen)}.")
-            system = service.engine.system_prompt if system_prompt is None else system_prompt
-            if system and not has_system:
-                messages.insert(0, {"role": "system", "content": system})
+            sampling = limits.client_sampling(temperature=temperature, top_p=top_p, max_tokens=max_tokens, seed=seed)
             visitor = service.visitor(request.request, "gradio_client", request.session_hash)  # type: ignore[arg-type]
-            async with contextlib.aclosing(service.stream(messages, sampling, visitor, PACE)) as replies:
+            asked = await lane.run(visitor.address, conversation, message, history or [], system_prompt, sampling)
+            async with contextlib.aclosing(service.stream(asked, sampling, visitor, PACE)) as replies:
                 async for reply in replies:
-                    yield str(split_reasoning(reply.whole, finished=bool(reply.finish_reason)).answer)
+                    if reply.finish_reason or not lags(request.session_hash):
+                        yield str(reply.answer)
         except ChatspaceError as error:
             raise gr.Error(str(error), print_exception=False) from None
 

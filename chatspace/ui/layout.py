@@ -1,12 +1,14 @@
 """The page's components. Wiring is in page.py, and behaviour in handlers.py."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import gradio as gr
 
 from chatspace.engines import DEFAULT_CONTEXT, Sampling
 from chatspace.settings import Settings
-from chatspace.ui.chat_settings import MODES, Values
+from chatspace.ui.chat_settings import MODES, SIDES, Values
 from chatspace.ui.markdown import LATEX_DELIMITERS
 from chatspace.ui.transcript import PARTS
 
@@ -57,13 +59,18 @@ class Layout:
         with gr.Row(elem_id="app"):
             with gr.Column(elem_id="chats", elem_classes="panel-side"):
                 _static(PARTS.chats())
-            with gr.Column(elem_id="main", min_width=0):
+            with gr.Column(elem_id="main", min_width=0) as self._main:
                 self._conversation(settings)
             with gr.Column(elem_id="settings", elem_classes="panel-side"):
                 self._settings(settings.lock)
-        # These two carry data between Python and the page's script, and show nothing.
-        self.about = gr.JSON(visible="hidden")
+        # It starts the page's script and carries its events, and shows nothing.
         self.bridge = gr.HTML(html_template="", js_on_load=script, elem_id="bridge")
+
+    @contextlib.contextmanager
+    def tab(self, name: str) -> Iterator[None]:
+        with self._main, gr.Column(elem_classes="own-tab"):
+            gr.HTML(str(PARTS.tab_name(name)), js_on_load=None, apply_default_css=False, elem_classes="tab-name")
+            yield
 
     def _conversation(self, settings: Settings) -> None:
         _static(PARTS.header())
@@ -116,10 +123,9 @@ class Layout:
         )
         if locked:
             return
-        with gr.Column(elem_id="side-a-settings"):
-            self._side("")
-        with gr.Column(elem_id="side-b-settings"):
-            self._side("b_")
+        for side, letter in zip(SIDES, "ab", strict=True):
+            with gr.Column(elem_id=f"side-{letter}-settings"):
+                self._side(side)
         self._add(
             "schema",
             gr.Textbox,
@@ -142,7 +148,7 @@ class Layout:
             elem_id=system_id,
             info="Instructions that the model reads before the chat.",
         )
-        _static(PARTS.presets("system", side, "System prompt presets"))
+        _static(PARTS.presets("system", SIDES.index(side), "System prompt presets"))
         for name, (label, _, _, step) in SLIDERS.items():
             limits = slider_range(name, self._defaults[name])
             self._add(side + name, gr.Slider, label=label, step=step, info=info(name), buttons=[], **limits)
@@ -155,4 +161,4 @@ class Layout:
             elem_id=f"{side}stop-strings",
             info="The reply ends before any of these. One per line; \\n is a line break.",
         )
-        _static(PARTS.presets("sampling", side, "Sampling presets"))
+        _static(PARTS.presets("sampling", SIDES.index(side), "Sampling presets"))

@@ -2,17 +2,15 @@
 
 import html
 import re
+import time
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
-import pygments
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, table
 from markdown_it.rules_inline import StateInline
-from pygments.formatters import HtmlFormatter
-from pygments.lexers import get_lexer_by_name
-from pygments.util import ClassNotFound
+
+from chatspace.ui.highlighting import highlighted
 
 # Formulas are found here, and typeset in the browser by Gradio's KaTeX, between characters that no text holds.
 INLINE, DISPLAY = "\ufdd1", "\ufdd2"
@@ -21,18 +19,19 @@ LATEX_DELIMITERS: list[dict[str, str | bool]] = [
     {"left": DISPLAY, "right": DISPLAY, "display": True},
 ]
 _FORMULA = re.compile(
-    r"\$\$(?P<display>[^$]{1,2000})\$\$"
-    r"|\\\[(?P<brackets>(?:(?!\\[\[\]]).|\\\\){1,2000})\\\]"
-    r"|\\\((?P<inline>(?:(?!\\[()]).){1,2000})\\\)"
+    r"\$\$(?P<display>[^$]{1,2000}+)\$\$"
+    r"|\\\[(?P<brackets>(?:[^\\]|\\[^\[\]]){1,2000}+)\\\]"
+    r"|\\\((?P<inline>(?:[^\\]|\\[^()]){1,2000}+)\\\)"
     r"|(?<!\w)\$(?P<dollars>[^\s$`](?:[^$\n`]{0,200}[^\s$`(])?)\$(?!\w)",  # so that "$5 or $10" stays prices
     re.DOTALL,
 )
 _CODE_START = re.compile(
     r"\s*(def \w+\(|class \w+[:(]|function \w+\(|#include [<\"]|import [\w.]+( as \w+)?\n|from [\w.]+ import )"
 )
-LONGEST_HIGHLIGHTED = 20_000
+LONGEST_MARKDOWN = 100_000
+SECONDS_TO_HIGHLIGHT = 1
+"""For all the code in one text. What comes later is not coloured."""
 MOST_CELLS = 30_000
-COLOURS = HtmlFormatter(nowrap=True)
 
 
 def escape(text: str) -> str:
@@ -59,17 +58,12 @@ def _modest_table(state: StateBlock, start: int, end: int, silent: bool) -> bool
     return columns * (end - start) <= MOST_CELLS and table(state, start, end, silent)
 
 
-@lru_cache(64)
-def _lexer(language: str) -> Any:
-    try:
-        return get_lexer_by_name(language, stripnl=False)
-    except ClassNotFound:
-        return None
+def unformatted(text: str) -> str:
+    return f'<p class="unformatted">{escape(text)}</p>'
 
 
 def code_block(code: str, language: str = "", *, highlight: bool = True) -> str:
-    lexer = _lexer(language) if highlight and language and len(code) <= LONGEST_HIGHLIGHTED else None
-    body = pygments.highlight(code, lexer, COLOURS) if lexer else escape(code)
+    body = (highlighted(_without_delimiters(code), language) if highlight else None) or escape(code)
     return (
         f'<div class="code"><div class="code-bar"><span>{escape(language)}</span>'
         '<button type="button" data-do="copy-code">Copy</button></div>'
@@ -79,7 +73,7 @@ def code_block(code: str, language: str = "", *, highlight: bool = True) -> str:
 
 def _render_code(_: Any, tokens: Sequence[Any], index: int, __: Any, env: Any) -> str:
     language = next(iter(tokens[index].info.split()), "")[:30]
-    return code_block(tokens[index].content, language, highlight=not env.get("growing"))
+    return code_block(tokens[index].content, language, highlight=time.monotonic() < env["highlight_until"])
 
 
 def _render_link(renderer: Any, tokens: Sequence[Any], index: int, options: Any, env: Any) -> str:
@@ -110,9 +104,15 @@ def _is_bare_code(text: str) -> bool:
     return bool(lines) and not is_markdown and all(line.startswith(("  ", "\t")) for line in lines)
 
 
+def _environment(growing: bool) -> dict[str, float]:
+    return {"highlight_until": 0 if growing else time.monotonic() + SECONDS_TO_HIGHLIGHT}
+
+
 def render(text: str, *, growing: bool = False) -> str:
+    if len(text) > LONGEST_MARKDOWN:
+        return unformatted(text)
     text = _without_delimiters(text)
-    return code_block(text) if _is_bare_code(text) else str(_PARSER.render(text, {"growing": growing}))
+    return code_block(text) if _is_bare_code(text) else str(_PARSER.render(text, _environment(growing)))
 
 
 class Growing:
@@ -127,12 +127,13 @@ class Growing:
         if not text.startswith(self._settled_text):
             self._settled_html = self._settled_text = ""
         rest = _without_delimiters(text[len(self._settled_text) :])
-        if "\r" in rest or (not self._settled_text and _is_bare_code(rest)):  # \r would upset the count of lines
+        bare_code = not self._settled_text and _is_bare_code(rest)
+        if bare_code or len(rest) > LONGEST_MARKDOWN or "\r" in rest:  # \r would upset the count of lines
             return self._settled_html, render(rest, growing=True)
         tokens, lines = _PARSER.parse(rest), rest.split("\n")
         # A block settles the ones before it once its first line is whole: "2" could yet become a list's "2.".
         starts = [(at, t.map[0]) for at, t in enumerate(tokens) if t.level == 0 and t.map and t.map[0] < len(lines) - 2]
         at, line = starts[-1] if starts else (0, 0)
-        self._settled_html += _PARSER.renderer.render(tokens[:at], _PARSER.options, {})
+        self._settled_html += _PARSER.renderer.render(tokens[:at], _PARSER.options, _environment(growing=False))
         self._settled_text = text[: len(self._settled_text) + sum(map(len, lines[:line])) + line]
-        return self._settled_html, _PARSER.renderer.render(tokens[at:], _PARSER.options, {"growing": True})
+        return self._settled_html, _PARSER.renderer.render(tokens[at:], _PARSER.options, _environment(growing=True))

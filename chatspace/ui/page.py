@@ -1,78 +1,87 @@
-"""The Blocks page: which event calls which handler."""
+"""The Blocks page, and how its components are wired to its script.
 
-import asyncio
+The script talks to the server itself (routes.py) and hands what it gets to the components. So a lost connection is
+nothing that Gradio notices, and never reloads the page.
+"""
+
 import contextlib
-from collections.abc import AsyncGenerator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import gradio as gr
-from pydantic import ValidationError
+from fastapi import FastAPI
 from pygments.formatters import HtmlFormatter
-from starlette.routing import Mount
 
-from chatspace import limits
 from chatspace.chats.feedback import Feedback
-from chatspace.engines import InvalidRequest, Sampling, split_name
+from chatspace.engines import InvalidRequest, short_name
 from chatspace.service import Service
-from chatspace.ui import markdown
-from chatspace.ui.chat_settings import MODES, SAMPLING, as_values, default_values, needs
+from chatspace.ui.about import about
+from chatspace.ui.chat_settings import default_values
 from chatspace.ui.client_api import chat_function
-from chatspace.ui.handlers import Asked, Handlers
-from chatspace.ui.layout import SLIDERS, Layout, slider_range
+from chatspace.ui.gradio_queue import BoundedQueue
+from chatspace.ui.handlers import Handlers
+from chatspace.ui.layout import Layout
 from chatspace.ui.presets import read_presets
 from chatspace.ui.routes import STATIC, STATIC_PATH, build_routes
-from chatspace.ui.transcript import PARTS
 
-MOUNT = "chatspace"
-QUEUE_POLL_SECONDS = 0.04
-INNER: dict[str, Any] = {"api_visibility": "undocumented", "show_progress": "hidden"}
+ELSEWHERE = "This page can't be served without its App: use app.launch(), or app.mount(fastapi_app, path)."
+
+
+class _Blocks(gr.Blocks):
+    """Served any other way than by its `App`, it would be a dead page with no password."""
+
+    mounting = False
+    launch_app: Callable[..., None]
+
+    def launch(self, prevent_thread_lock: bool = False, **options: Any) -> None:  # type: ignore[override]
+        if options:
+            raise InvalidRequest(f"launch() doesn't take {min(options)}: give settings to chatspace.App().")
+        self.launch_app(block=not prevent_thread_lock)
+
+    def validate_queue_settings(self) -> None:
+        """Gradio calls this first when it is asked to serve."""
+        if not self.mounting:
+            raise InvalidRequest(ELSEWHERE)
+        super().validate_queue_settings()
+
+    def render(self) -> NoReturn:
+        raise InvalidRequest(f"{ELSEWHERE} Your own components go into app.tab(name).")
 
 
 class Page:
-    def __init__(self, service: Service) -> None:
-        self._service, settings = service, service.settings
-        self._handlers = Handlers(service)
-        self._presets = read_presets(settings.presets)
+    PREFIX = "/chatspace"
+
+    def __init__(self, service: Service, launch: Callable[..., None]) -> None:
+        settings = service.settings
+        presets = read_presets(settings.presets)
+        self.has_tabs = False
+        self.handlers = Handlers(service)
         self._feedback = Feedback(settings.feedback) if settings.feedback else None
-        self._title = settings.title or Path(split_name(settings.model)[0]).name
-        self.routes = [Mount(f"/{MOUNT}", build_routes(service, self._handlers, self._feedback))]
         defaults = default_values(settings.sampling_defaults(), settings.system_prompt)
-        script = f"import(new URL('{MOUNT}{STATIC_PATH}/main.js', document.baseURI)).then(m => m.start({{props, trigger, watch}}))"
-        with gr.Blocks(title=self._title, fill_width=True, analytics_enabled=False) as self.blocks:
+        main = f"window.gradio_config.root + '{self.PREFIX}{STATIC_PATH}/main.js'"
+        script = f"import(new URL(new URL({main}).pathname, location.href)).then(m => m.start(trigger))"
+        title = settings.title or short_name(service.engine.model if service.ready else settings.model)
+        self.blocks = _Blocks(title=title, fill_width=True, analytics_enabled=False)
+        self.blocks.launch_app = launch
+        with self.blocks:
             self._layout = Layout(settings, defaults, script)
             self._wire()
-        self.blocks.queue(default_concurrency_limit=None, max_size=2 * limits.OPEN_REPLIES)
-        # By default Gradio's queue wakes every millisecond, which takes a core from the model each time.
-        queue = self.blocks._queue
-        queue.sleep_when_free, queue.progress_update_sleep_when_free = QUEUE_POLL_SECONDS, 5
-
-    def looks(self) -> dict[str, Any]:
-        """The arguments of `launch` that belong to the page."""
-        fonts: Any = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "Consolas", "monospace"]}
-        styles = [(STATIC / name).read_text(encoding="utf-8") for name in ("page.css", "transcript.css", "icons.css")]
-        for style, scope in (("xcode", ".code"), ("github-dark", ".dark .code")):
-            styles += HtmlFormatter(style=style).get_token_style_defs(scope)
-        theme = gr.themes.Base(primary_hue="indigo", neutral_hue="zinc", **fonts)
-        # In the head, since Gradio rewrites the selectors of what it is given as `css`, and main.js comes too late.
-        framed = "<script>document.documentElement.classList.toggle('framed', top !== self)</script>"
-        return {"theme": theme, "head": f"{framed}<style>{''.join(styles)}</style>", "footer_links": []}
-
-    def close(self) -> None:
-        if self._feedback:
-            self._feedback.close()
+            gr.api(chat_function(service, lambda session: self._queue.lags(session)), api_name="chat")
+        controls = list(self._layout.controls)
+        self.routes = build_routes(service, self.handlers, self._feedback, lambda: about(service, presets, controls))
 
     def _wire(self) -> None:
+        """The script triggers an event on the bridge, and the components then take what it holds for them."""
         layout = self._layout
         bridge, controls = layout.bridge, list(layout.controls.values())
-        views = [bridge, layout.history, *layout.sides]
-        # The script asks for these by triggering an event on the bridge. Gradio sends the chat as text.
-        send = "(_, ...values) => [window.chatspace.request(values), ...values.map(() => null)]"
-        acted = bridge.submit(
-            self._act, [bridge, *controls], views, js=send, preprocess=False, trigger_mode="multiple", **INNER
-        )
-        acted.then(None, bridge, js="(news) => { window.chatspace.ended(news) }")
-        bridge.select(None, None, controls, js="() => window.chatspace.controlValues()")
+        outputs: list[tuple[Any, list[Any], str]] = [
+            (bridge.submit, [layout.history], "history"),
+            (bridge.input, layout.sides, "sides"),
+            (bridge.select, controls, "controls"),
+            (bridge.clear, [layout.welcome], "welcome"),
+        ]
+        for event, components, name in outputs:
+            event(None, None, components, js=f"() => window.chatspace.valuesFor('{name}')", trigger_mode="multiple")
         gr.on(
             [control.change for control in controls],
             None,
@@ -80,71 +89,43 @@ class Page:
             js="(...values) => { window.chatspace?.controlsChanged(values) }",
             trigger_mode="always_last",
         )
-        self.blocks.load(self._about, None, [layout.about, layout.welcome, *controls], **INNER)
-        layout.about.change(
-            None, layout.about, js="(about) => { window.chatspaceAbout = about; window.chatspace?.learn(about) }"
+
+    @contextlib.contextmanager
+    def tab(self, name: str) -> Iterator[None]:
+        self.has_tabs = True
+        with self.blocks, self._layout.tab(name):
+            yield
+
+    def owns(self, path: str) -> bool:
+        """Whether `path` is one of the script's routes."""
+        return any(path == self.PREFIX + getattr(route, "path", "") for route in self.routes.routes) or path.startswith(
+            self.PREFIX + STATIC_PATH
         )
-        gr.api(chat_function(self._service), api_name="chat")
 
-    async def _act(self, request: gr.Request, payload: str, *_: Any) -> AsyncGenerator[list[Any], None]:
-        try:
-            asked = Asked.model_validate_json(payload)
-        except (ValidationError, InvalidRequest) as error:
-            reason = InvalidRequest.from_validation(error) if isinstance(error, ValidationError) else error
-            yield [{"done": True, "error": f"This chat can't be read. {reason}"}, *[gr.skip()] * 3]
-            return
-        visitor = self._service.visitor(request.request, asked.visitor)  # type: ignore[arg-type]
-        async with contextlib.aclosing(self._handlers.act(asked, visitor)) as views:
-            async for view in views:
-                sides = [gr.skip()] * 2 if view.sides is None else [*view.sides, [], []][:2]
-                yield [view.news, gr.skip() if view.history is None else view.history, *sides]
+    def mount(self, app: FastAPI) -> None:
+        self._queue = BoundedQueue(self.blocks)
+        if not self.has_tabs:
+            self.blocks.state_session_capacity = 100  # each costs 70 KB, and we keep no state there
+        self.blocks.mounting = True
+        off = dict.fromkeys(["ssr_mode", "run_history", "enable_monitoring", "mcp_server", "pwa", "show_error"], False)
+        gr.mount_gradio_app(app, self.blocks, "", **off, **_looks())
+        self.blocks.mounting = False
 
-    async def _about(self) -> AsyncGenerator[list[Any], None]:
-        """Says what loading is doing, then fits the page to the engine."""
-        service, controls = self._service, self._layout.controls
-        while not service.ready and not service.closing:
-            yield [self._facts(), self._welcome(), *[gr.skip()] * len(controls)]
-            said = service.status
-            for _ in range(20):
-                if service.status == said and not service.ready:
-                    await asyncio.sleep(0.1)
-        if service.ready:
-            yield [self._facts(), self._welcome(), *map(self._fitted, controls)]
+    def start(self) -> None:
+        self.blocks.run_startup_events()
 
-    def _facts(self) -> dict[str, Any]:
-        service, settings = self._service, self._service.settings
-        engine = service.engine if service.ready else None
-        sampling: Sampling = engine.defaults if engine else settings.sampling_defaults()
-        return {
-            "ready": service.ready,
-            "context": engine and engine.context,
-            "controls": list(self._layout.controls),
-            "defaults": default_values(sampling, engine.system_prompt if engine else settings.system_prompt),
-            "kinds": {"system": ["system"], "sampling": SAMPLING},
-            "presets": {
-                "system": {name: {"system": text} for name, text in self._presets.system.items()},
-                "sampling": {
-                    name: as_values(one.model_dump(exclude_unset=True)) for name, one in self._presets.sampling.items()
-                },
-            },
-            "limits": {"upload": limits.UPLOAD_BYTES, "body": limits.BODY_BYTES},
-        }
+    def close(self) -> None:
+        self._queue.close()
+        if self._feedback:
+            self._feedback.close()
 
-    def _welcome(self) -> str:
-        service, settings = self._service, self._service.settings
-        engine = service.engine if service.ready else None
-        link = f"https://huggingface.co/{split_name(engine.model)[0]}" if engine and engine.revision else None
-        title = settings.title or (Path(split_name(engine.model)[0]).name if engine else self._title)
-        examples = settings.examples or self._presets.examples
-        return str(PARTS.welcome(title, markdown.render(settings.description), engine, link, service.status, examples))
 
-    def _fitted(self, name: str) -> Any:
-        engine, plain = self._service.engine, name.removeprefix("b_")
-        update: dict[str, Any] = {"visible": needs(name) in (None, *engine.supports)}
-        if plain in SLIDERS:
-            update |= slider_range(plain, getattr(engine.defaults, plain))
-        if plain == "max_tokens" and engine.context:
-            update["maximum"] = max(min(engine.context, limits.REPLY_TOKENS), engine.defaults.max_tokens)
-        if name == "mode":
-            update["choices"] = [mode for mode in MODES if mode != "Completion" or "completion" in engine.supports]
-        return gr.update(**update)
+def _looks() -> dict[str, Any]:
+    fonts: Any = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "Consolas", "monospace"]}
+    styles = [(STATIC / name).read_text(encoding="utf-8") for name in ("page.css", "transcript.css", "icons.css")]
+    for style, scope in (("xcode", ".code"), ("github-dark", ".dark .code")):
+        styles += HtmlFormatter(style=style).get_token_style_defs(scope)
+    theme = gr.themes.Base(primary_hue="indigo", neutral_hue="zinc", **fonts)
+    # In the head, since Gradio rewrites the selectors of what it is given as `css`, and main.js comes too late.
+    framed = "<script>document.documentElement.classList.toggle('framed', top !== self)</script>"
+    return {"theme": theme, "head": f"{framed}<style>{''.join(styles)}</style>", "footer_links": []}

@@ -5,14 +5,16 @@ import time
 from collections import defaultdict
 from collections.abc import Collection
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
-from chatspace.chats.records import ChatRecord, Node, Stats
-from chatspace.engines import Reply, split_reasoning
+from chatspace import limits
+from chatspace.chats.records import ChatRecord, Node, Stats, characters_in
+from chatspace.engines import Message, TooLarge
 from chatspace.ui import markdown
 
 Shown = list[dict[str, Any]]
@@ -23,8 +25,7 @@ _plain = lambda value: value if isinstance(value, Markup) else Markup(markdown.e
 PARTS: Any = jinja2.Environment(autoescape=True, finalize=_plain).from_string(_SOURCE).module
 
 DRAWING_SECONDS = 1.5
-LONGEST_MARKDOWN = 100_000
-"""A chat is drawn from its newest message back. Past either limit, text is shown plain."""
+"""A chat is drawn from its newest message back. After this long, text is shown plain."""
 ENDINGS = {
     "length": "Cut off at the length limit.",
     "stopped": "Stopped.",
@@ -32,6 +33,7 @@ ENDINGS = {
     "edited": "Edited.",
     None: "Cut off before it was finished.",
 }
+OUT_OF_THINKING = "It reached the length limit while still thinking, so there is no answer yet."
 
 
 def _message(role: str, *parts: str) -> dict[str, Any]:
@@ -48,20 +50,27 @@ def _remembered(visitor: str, text: str) -> str:
     return markdown.render(text)
 
 
-def facts(stats: Stats | None) -> str:
+def summary(stats: Stats | None) -> str:
     if not stats or not stats.completion_tokens:
         return ""
     speed = f" · {stats.tokens_per_second:.{0 if stats.tokens_per_second >= 10 else 1}f} tokens/s"
-    count = f"{stats.completion_tokens:,} token{'s' * (stats.completion_tokens != 1)}"
-    return f"{count}{speed * bool(stats.tokens_per_second)} · first in {stats.first_token_seconds:.2f} s"
+    count = "1 token" if stats.completion_tokens == 1 else f"{stats.completion_tokens:,} tokens"
+    return f"{count}{speed if stats.tokens_per_second else ''} · first in {stats.first_token_seconds:.2f} s"
 
 
-def waiting_words(reply: Reply) -> str:
-    if reply.queue_position:
-        return f"Number {reply.queue_position} in the queue"
-    if 0 < reply.read_tokens < reply.prompt_tokens:
-        return f"Reading: {reply.read_tokens:,} of {reply.prompt_tokens:,} tokens"
-    return "Reading"
+def _ending(node: Node) -> str:
+    return OUT_OF_THINKING if node.ended == "length" and node.message.thinking else ENDINGS.get(node.ended, "")
+
+
+def check_showable(chat: ChatRecord) -> None:
+    shown = [*chat.path(chat.head), *map(chat.node, chat.compared[1:])]
+    sizes = [len(file.name) for node in shown for file in node.files]
+    sizes += [len(text) for node in shown for part in node.parts for text in vars(part).values()]
+    sizes += [len(one.message.text) for one, reply in pairwise(shown) if reply.settings.get("mode") == "Completion"]
+    if sum(sizes) > limits.SHOWN_CHARACTERS:
+        raise TooLarge(
+            f"This chat is too long to show: the limit is {limits.SHOWN_CHARACTERS:,} characters. You can still export it."
+        )
 
 
 class Transcript:
@@ -70,7 +79,7 @@ class Transcript:
     def __init__(self, chat: ChatRecord, visitor: str, can: Collection[str], token_view: bool) -> None:
         self._chat, self._visitor, self._can, self._token_view = chat, visitor, can, token_view
         self._growing: defaultdict[tuple[str, str], markdown.Growing] = defaultdict(markdown.Growing)
-        self._deadline = math.inf
+        self._deadline, self._tokens_left = math.inf, limits.SHOWN_TOKENS
 
     def history(self, end: str | None, dropped: int | None = None) -> Shown:
         """The branch up to `end`. Its first `dropped` messages, by default as for its last reply, are marked unseen."""
@@ -79,60 +88,69 @@ class Transcript:
             children[node.parent].append(node.id)
         if dropped is None:
             dropped = next((node.stats.dropped_messages for node in reversed(path) if node.stats), 0)
-        said = [at for at, node in enumerate(path) if node.content()]
+        said = [at for at, node in enumerate(path) if not node.is_empty]
         first_seen = said[dropped] if 0 < dropped < len(said) else 0
-        self._deadline, shown = time.thread_time() + DRAWING_SECONDS, []
+        self._deadline, shown = time.monotonic() + DRAWING_SECONDS, []
+        self._tokens_left = limits.SHOWN_TOKENS
         for at, node in reversed(list(enumerate(path))):
             if node.role == "user":
                 html = str(PARTS.question(node, children[node.parent]))
+            elif node.role == "tool":
+                html = str(PARTS.tool("Result", node.text))
             else:
-                last, ending = node.id == self._chat.head, ENDINGS.get(node.ended, "")
-                answer = split_reasoning(node.text).answer  # what Copy takes, where it isn't all the text
-                answer_alone = None if answer == node.text else answer
-                footer = PARTS.footer(
-                    node, children[node.parent], facts(node.stats), ending, self._can, last, answer_alone
-                )
-                html = self._body(node, path[at - 1].content() if at else "") + str(footer)
+                last = node.id == self._chat.head
+                footer = PARTS.footer(node, children[node.parent], summary(node.stats), _ending(node), self._can, last)
+                html = self._body(node, path[at - 1] if at else None) + str(footer)
+            unseen = " unseen" if at < first_seen else ""
             line = str(PARTS.context_line(first_seen)) if at == first_seen > 0 else ""
-            shown.append(
-                _message(node.role, f'{line}<div class="turn {node.role}{" unseen" * (at < first_seen)}">{html}</div>')
-            )
+            role = "user" if node.role == "user" else "assistant"
+            shown.append(_message(role, f'{line}<div class="turn {role}{unseen}">{html}</div>'))
         return shown[::-1]
 
     def side(self, node: Node, label: str) -> Shown:
         """One of two finished replies that are being compared."""
-        footer = PARTS.keep(node, label, facts(node.stats), ENDINGS.get(node.ended, ""))
-        return [_message("assistant", self._body(node, ""), footer)]
+        footer = PARTS.keep(node, label, summary(node.stats), _ending(node))
+        return [_message("assistant", self._body(node, None), footer)]
 
-    def live(self, node: Node, prompt: str, status: str) -> Shown:
+    def live(self, node: Node, status: str) -> Shown:
         """A reply that is being written, in parts, so that an update redraws only its end."""
-        progress = PARTS.progress(status or facts(node.stats), bool(status))
+        progress, message = PARTS.progress(status or summary(node.stats), bool(status)), node.message
         if node.settings.get("mode") == "Completion":
-            return [_message("assistant", PARTS.completion(prompt, node.text), progress)]
-        parts = split_reasoning(node.text, finished=False)
-        thought = "".join(self._growing[node.id, "reasoning"].render(parts.reasoning))
-        settled, rest = self._growing[node.id, "answer"].render(parts.answer)
-        fold = PARTS.reasoning(thought, parts.thinking) if thought else "<span></span>"
+            return [
+                _message(
+                    "assistant", PARTS.completion(self._chat.node(node.parent).message.text, message.text), progress
+                )
+            ]
+        thought = "".join(self._growing[node.id, "reasoning"].render(message.reasoning))
+        settled, rest = self._growing[node.id, "answer"].render(message.text)
+        fold = PARTS.reasoning(thought, message.thinking) if thought else "<span></span>"
         return [_message("assistant", fold, _prose(settled), _prose(rest), progress)]
 
-    def _body(self, node: Node, prompt: str) -> str:
-        if self._token_view and node.tokens:
+    def _body(self, node: Node, question: Node | None) -> str:
+        message = node.message
+        if self._token_view and node.tokens and len(node.tokens) <= self._tokens_left:
+            self._tokens_left -= len(node.tokens)
             shown = [
                 (index, text, None if logprob is None else math.exp(min(logprob, 0)))
                 for index, (text, logprob, _) in enumerate(node.tokens)
             ]
-            return str(PARTS.tokens(node, shown))
+            text = "".join(text for _, text, _ in shown)
+            if len(text) <= 2 * characters_in(node.parts) + 1000:  # it is the message's text, with its markers
+                apart = message.reasoning not in text  # as a remote server sends it
+                return (self._fold(message) if apart else "") + str(PARTS.tokens(node, shown))
         if node.settings.get("mode") == "Completion":
-            return str(PARTS.completion(prompt, node.text))
-        parts = split_reasoning(node.text)
-        fold = str(PARTS.reasoning(self._markdown(parts.reasoning), False)) if parts.reasoning else ""
-        if node.settings.get("schema") and parts.answer and time.thread_time() < self._deadline:
-            return fold + _prose(markdown.code_block(parts.answer, "json"))
-        return fold + _prose(self._markdown(parts.answer))
+            return str(PARTS.completion(question.message.text if question else "", message.text))
+        calls = "".join(str(PARTS.tool(f"Call of {call.name}", call.arguments)) for call in message.tool_calls)
+        if node.settings.get("schema") and message.text and time.monotonic() < self._deadline:
+            return self._fold(message) + _prose(markdown.code_block(message.text, "json")) + calls
+        return self._fold(message) + _prose(self._markdown(message.text)) + calls
+
+    def _fold(self, message: Message) -> str:
+        return str(PARTS.reasoning(self._markdown(message.reasoning), False)) if message.reasoning else ""
 
     def _markdown(self, text: str) -> str:
-        if len(text) > LONGEST_MARKDOWN or time.thread_time() > self._deadline:
-            return f'<p class="unformatted">{markdown.escape(text)}</p>'
+        if time.monotonic() > self._deadline:
+            return markdown.unformatted(text)
         return _remembered(self._visitor, text) if len(text) < 10_000 else markdown.render(text)
 
 
@@ -140,7 +158,8 @@ def as_markdown(chat: ChatRecord) -> str:
     """The branch that is shown, for export."""
     sections = [f"# {chat.title or 'Chat'}"]
     for message in chat.messages(chat.head, chat.settings.get("system")):
-        parts = split_reasoning(message["content"]) if message["role"] == "assistant" else None
-        quoted = ["> " + parts.reasoning.replace("\n", "\n> ")] if parts and parts.reasoning else []
-        sections += [f"## {message['role'].title()}", *quoted, parts.answer if parts else message["content"]]
+        sections.append(f"## {message.role.title()}")
+        if message.reasoning:
+            sections.append("> " + message.reasoning.replace("\n", "\n> "))
+        sections += [message.text, *(f"`{call.name}` was called with {call.arguments}" for call in message.tool_calls)]
     return "\n\n".join(sections) + "\n"

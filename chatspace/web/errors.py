@@ -7,7 +7,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from chatspace.engines import Busy, ChatspaceError, ContextOverflow, InvalidRequest, NotReady
+from chatspace.engines import Busy, ChatspaceError, ContextOverflow, InvalidRequest, NotFound, NotReady, TooLarge
+from chatspace.web.root_path import route_path
 
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
@@ -24,7 +25,8 @@ def refusal(status: int, message: str, code: str | None = None, headers: Any = N
 def describe(error: ChatspaceError) -> tuple[int, dict[str, Any]]:
     if isinstance(error, InvalidRequest):
         code = "context_length_exceeded" if isinstance(error, ContextOverflow) else None
-        return 400, error_body(400, str(error), error.field, code)
+        status = {TooLarge: 413, NotFound: 404}.get(type(error), 400)
+        return status, error_body(status, str(error), error.field, code)
     status = 503 if isinstance(error, NotReady) else 429 if isinstance(error, Busy) else 500
     return status, error_body(status, str(error), code="rate_limit_exceeded" if status == 429 else None)
 
@@ -39,7 +41,7 @@ async def _ours(_: Request, error: Any) -> Response:
 
 
 async def _http(request: Request, error: Any) -> Response:
-    if error.status_code == 404 and (path := request.url.path).startswith("/v1"):
+    if error.status_code == 404 and (path := route_path(request.scope)).startswith("/v1"):
         return refusal(404, f"This server has no {path}: use /v1/chat/completions or /v1/completions.")
     return refusal(error.status_code, f"{error.detail}.", headers=error.headers)
 
@@ -48,8 +50,6 @@ async def _invalid(_: Request, error: Any) -> Response:
     first = error.errors()[0]
     if first["type"] == "json_invalid" or len(first["loc"]) < 2:
         return response_for(InvalidRequest("The body must be a JSON object, sent with Content-Type: application/json."))
-    if first["type"] == "extra_forbidden":
-        first = {**first, "msg": "this server doesn't support it"}
     return response_for(InvalidRequest.from_complaint({**first, "loc": first["loc"][1:]}))
 
 

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import MutableHeaders
@@ -11,14 +12,20 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from chatspace import limits
-from chatspace.settings import Settings, on_a_space
-from chatspace.web.errors import refusal
+from chatspace.engines import ChatspaceError
+from chatspace.hosting.space import on_a_space
+from chatspace.memory_budget import Hold
+from chatspace.service import Service
+from chatspace.web.errors import refusal, response_for
+from chatspace.web.root_path import route_path
 from chatspace.web.sign_in import SignIn
 
-OURS = re.compile(r"/(v1(/.*)?|health|metrics)", re.DOTALL)
-UNUSED = re.compile(r"/(gradio_api/)?(upload|file|proxy|process_recording|deep_link|run-history|vibe|undo-vibe)")
-"""Gradio's routes that write or read files. Attachments go through memory, so none is needed."""
-STARTUP = "/gradio_api/startup-events"
+API = re.compile(r"/(v1(/.*)?|health|metrics)", re.DOTALL)
+POSTS = re.compile(r"/(v1/.*|chatspace/.*|login/?|gradio_api/(queue/join|call/.*|cancel|reset/?))", re.DOTALL)
+FILES = re.compile(r"/(gradio_api/)?(upload|file)")
+"""Gradio's routes for files. Attachments go through memory, so only the owner's own tabs need them."""
+UNUSED = re.compile(r"/(gradio_api/)?(proxy|process_recording|deep_link|run-history|vibe|undo-vibe|startup-events)")
+NOT_PARSED_HERE = ("/chatspace/attach", "/chatspace/import", "/gradio_api/upload")
 POLICY = "img-src 'self' data: blob:; media-src 'self' blob:; form-action 'self'; object-src 'none'"
 
 
@@ -30,87 +37,83 @@ def is_loopback(host: str) -> bool:
 
 
 class Gate:
-    def __init__(self, settings: Settings, host: str, api: ASGIApp) -> None:
-        self.origins = list(settings.allow_origin)
-        """Other addresses that this server goes by or serves. A share link is added once it exists."""
-        self._api = api
-        self._private = is_loopback(host)
-        self._sign_in = SignIn(settings)
-        self._started = False
+    """`host` is the address that we listen on, if we know it. `origins` are other addresses that this server goes by
+    or serves; a share link joins them later. With `files`, Gradio's components may send and fetch files."""
 
-    def around(self, page: ASGIApp) -> ASGIApp:
-        self._page = page
-        origins = ["*"] if on_a_space() else list(self.origins)
-        return CORSMiddleware(
-            self._serve, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["Retry-After"]
+    def __init__(
+        self, api: ASGIApp, page: ASGIApp, service: Service, host: str | None, origins: Sequence[str], files: bool
+    ) -> None:
+        self.api, self.page = api, page
+        self._service, self._host, self._origins, self._files = service, host, origins, files
+        self._sign_in = SignIn(service.settings)
+        allowed = ["*"] if on_a_space() else list(origins)
+        self._cors = CORSMiddleware(
+            self._serve, allowed, allow_methods=["*"], allow_headers=["*"], expose_headers=["Retry-After"]
         )
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close"})
-        if scope["type"] == "lifespan" or (scope["path"] == STARTUP and not self._started):
-            self._started = True  # Gradio calls this route once, while it launches
-            return await self._page(scope, receive, send)
+        await self._cors(scope, receive, send)
 
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message.setdefault("headers", [])
                 MutableHeaders(scope=message).update({"Content-Security-Policy": POLICY})
             await send(message)
 
-        request = Request(scope, receive)
-        try:
-            response = self._refuse_other_sites(request) or _refuse_size(request)
-            request = Request(scope, _Limited(receive))
-            response = response or await self._sign_in.refuse(request)
-            body = b"" if response else await request.body()
-        except _TooLarge:
-            response = _too_large()
-        except ClientDisconnect:
-            return None
-        if response is None and UNUSED.match(scope["path"]):
-            response = refusal(404, "Not found.")
-        if response:
-            return await response(scope, receive, send_with_policy)
-        unread = [{"type": "http.request", "body": body}]
+        path = route_path(scope)
+        with self._service.memory.hold(self._service.visitor(Request(scope)).address) as hold:
+            request = Request(scope, _counted(receive, hold))
+            try:
+                response = self._refuse_other_sites(request)
+                if not response:
+                    limits.check_body_size(int(request.headers.get("content-length", 0)))
+                    response = await self._sign_in.refuse(request) or self._refuse_unused(request.method, path)
+                body = b"" if response else await request.body()
+                if path not in NOT_PARSED_HERE:
+                    hold.grow(limits.parsed_size(body))
+            except ChatspaceError as error:
+                response = response_for(error)
+            except ClientDisconnect:
+                return None
+            if response:
+                return await response(scope, receive, send_with_policy)
+            unread = [{"type": "http.request", "body": body}]
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
+            async def replay() -> Message:
+                return unread.pop() if unread else await receive()
 
-        await (self._api if OURS.fullmatch(scope["path"]) else self._page)(scope, replay, send_with_policy)
+            app = self.api if API.fullmatch(path) else self.page
+            await app({**scope, "chatspace.hold": hold}, replay, send_with_policy)
+
+    def _refuse_unused(self, method: str, path: str) -> Response | None:
+        unused = bool(UNUSED.match(path))
+        if not self._files:
+            unused |= bool(FILES.match(path)) or (method == "POST" and not POSTS.fullmatch(path))
+        return refusal(404, "Not found.") if unused else None
 
     def _refuse_other_sites(self, request: Request) -> Response | None:
         """Any website that the owner has open can send requests to localhost, or point its own name at it."""
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin", "").lower()
         name = re.sub(r":\d+$", "", host)
-        if self._private and not is_loopback(name) and name not in (urlsplit(one).hostname for one in self.origins):
+        private = is_loopback(self._host or (request.scope.get("server") or [""])[0]) and not on_a_space()
+        if private and not is_loopback(name) and name not in (urlsplit(one).hostname for one in self._origins):
             return refusal(403, f"This server doesn't go by the name {name}. Its owner can add --allow-origin.")
-        if origin and origin.partition("://")[2] != host and origin not in self.origins and not on_a_space():
+        if origin and origin.partition("://")[2] != host and origin not in self._origins and not on_a_space():
             return refusal(403, f"{origin} may not use this server. Its owner can add --allow-origin.")
         return None
 
 
-class _TooLarge(Exception):
-    pass
+def _counted(receive: Receive, hold: Hold) -> Receive:
+    """A body need not declare its length."""
 
-
-class _Limited:
-    """For a body that doesn't declare its length."""
-
-    def __init__(self, receive: Receive) -> None:
-        self._receive, self._size = receive, 0
-
-    async def __call__(self) -> Message:
-        message = await self._receive()
-        self._size += len(message.get("body", b""))
-        if self._size > limits.BODY_BYTES:
-            raise _TooLarge
+    async def counting() -> Message:
+        message = await receive()
+        size = len(message.get("body", b""))
+        limits.check_body_size(hold.size + size)
+        hold.grow(size)
         return message
 
-
-def _too_large() -> Response:
-    return refusal(413, f"The request is larger than the limit of {limits.BODY_BYTES // 2**20} MB.")
-
-
-def _refuse_size(request: Request) -> Response | None:
-    return _too_large() if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES else None
+    return counting

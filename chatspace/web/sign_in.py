@@ -12,9 +12,11 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 
 from chatspace import limits
+from chatspace.engines import digest
 from chatspace.service import Service
 from chatspace.settings import Settings
 from chatspace.web.errors import refusal
+from chatspace.web.root_path import route_path
 
 FORM = jinja2.Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"), autoescape=True)
 SESSION_SECONDS = 30 * 24 * 3600
@@ -45,12 +47,13 @@ class SignIn:
 
     async def refuse(self, request: Request) -> Response | None:
         """The response to give in place of the route's own, if any."""
-        path, cookie = request.scope["path"].rstrip("/"), f"chatspace-{request.url.port or 0}"  # cookies ignore ports
+        path, root = route_path(request.scope).rstrip("/"), request.scope.get("root_path", "")
+        cookie = f"chatspace-{digest(request.url.port, root)}"  # cookies ignore ports
         signing_in = path == "/login" and request.method == "POST"
         if not self._credentials or path == "/health":
             return None
         if not signing_in and _same(request.cookies.get(cookie, ""), self._session):
-            return None
+            return RedirectResponse(f"{root}/", 303) if path == "/login" else None
         given = presented(request)
         if signing_in:  # the same form that gradio_client posts
             form = dict(parse_qsl((await request.body())[:4096].decode(errors="replace")))
@@ -67,20 +70,23 @@ class SignIn:
             return self._ask(request, 401, problem, {"WWW-Authenticate": "Bearer"})
         if not signing_in:
             return None
-        response = RedirectResponse("./", 303) if _from_browser(request) else JSONResponse({"success": True})
+        response = RedirectResponse(f"{root}/", 303) if _from_browser(request) else JSONResponse({"success": True})
         https = request.headers.get("origin", "").startswith("https:")
         response.set_cookie(cookie, self._session, SESSION_SECONDS, httponly=True, secure=https, samesite="lax")
         return response
 
     def _ask(self, request: Request, status: int, problem: str, headers: dict[str, str]) -> Response:
-        if not _from_browser(request) or request.scope["path"] not in ("/", "/login"):
-            forms = ["USER:PASSWORD"] * bool(self._settings.auth) + ["the API key"] * bool(self._settings.api_key)
-            advice = f"Send {' or '.join(forms)} as 'Authorization: Bearer ...'." * (status == 401)
+        if not _from_browser(request) or route_path(request.scope) not in ("/", "/login"):
+            forms = {"USER:PASSWORD": self._settings.auth, "the API key": self._settings.api_key}
+            accepted = " or ".join(form for form, secret in forms.items() if secret)
+            advice = f"Send {accepted} as 'Authorization: Bearer ...'." if status == 401 else ""
             message = f"{problem or 'This server needs a credential.'} {advice}".strip()
             return refusal(status, message, "invalid_api_key" if status == 401 else None, headers)
         framed = request.headers.get("sec-fetch-dest") == "iframe" and request.method == "GET"
         title, has_users = self._settings.title or "Sign in", bool(self._settings.auth)
-        page = FORM.render(title=title, has_users=has_users, problem=problem, framed=framed)
+        page = FORM.render(
+            title=title, has_users=has_users, problem=problem, framed=framed, root=request.scope.get("root_path", "")
+        )
         return HTMLResponse(page, status if problem else 200, headers | {"Cache-Control": "no-store"})
 
 

@@ -18,7 +18,7 @@ from ..runtime.backend import Feed, Logits
 from ..runtime.drafts import DraftCost
 from ..runtime.snapshots import SnapshotBackend
 from ..sources.checkpoints import explained, read_tokenizer
-from ..sources.hub import Source
+from ..sources.source import Source
 from ..system.machine import require_memory
 
 MOST_PADDING = 2
@@ -41,7 +41,7 @@ class MlxBackend(SnapshotBackend):
             raise
 
     def _load(self, source: Source, options: EngineOptions) -> None:
-        require_memory(sum(file.stat().st_size for file in source.weights), source.name)
+        require_memory(source.weight_bytes, source.name)
         with explained(source):
             try:
                 self._model, config = load_model(source.folder)

@@ -5,11 +5,15 @@ filled. The prompt is then encoded piece by piece between the seams. An ordinary
 whole, and gets exactly the ids that transformers gives it.
 """
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
+from ..messages import Message
+from ..parts import Reasoning, Text, ToolCall, ToolResult
+from .reshaping import arguments_of
 from .vocabulary import Vocabulary
 
 SEAM = "\ufdd0"
@@ -40,6 +44,14 @@ class ControlTokens:
             # Lone surrogates, which JSON allows, can't be encoded.
             text = value.encode(errors="replace").decode().replace(SEAM, "\ufffd")
             return self._starts.sub(rf"\1{SEAM}", text)
+        if isinstance(value, Message):
+            return Message(value.role, *self.disarm(value.parts), extra=self.disarm(value.extra))
+        if isinstance(value, ToolCall):  # parsed first, since JSON has other ways to spell a character
+            arguments = self.disarm(arguments_of(value))
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+            return ToolCall(self.disarm(value.name), text, self.disarm(value.id))
+        if isinstance(value, Text | Reasoning | ToolResult):
+            return type(value)(**self.disarm(vars(value)))
         if isinstance(value, Mapping):
             return {self.disarm(key): self.disarm(item) for key, item in value.items()}
         if isinstance(value, list | tuple):

@@ -1,25 +1,22 @@
 """Any prompt, as token ids that fit the context."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from ..contract import Conversation, Message, Prompt, as_conversation
+from ..contract import Conversation, Prompt, as_conversation
 from ..errors import ContextOverflow, InvalidRequest, LoadError
+from ..messages import Message, with_system
 from ..options import EngineOptions
-from ..parsing.reasoning import MARKERS, opening_of
-from . import fitting
+from ..parsing.forms import form_opened_by, opening_of, reasoning_forms
+from ..parsing.parser import Parser, ReplyParser, Start
+from ..parts import Reasoning, Text
+from . import fitting, reshaping
 from .control_tokens import SEAM, ControlTokens
 from .formats import Format, choose_template
-from .messages import (
-    check_messages,
-    for_template,
-    strictly,
-    with_tools_as_text,
-    without_system_role,
-)
+from .probing import Traits
 from .vocabulary import Vocabulary
 
 TOKENS_AROUND_A_MESSAGE = 2
@@ -35,10 +32,9 @@ class Prepared(NamedTuple):
     stops: Sequence[str] = ()
     strip_first_space: bool = False
     opening: str = ""
-
-
-def _said(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
+    start: Start = Start()
+    public: Sequence[int] = ()
+    """The start that all visitors' chats share: the template's own words and the owner's system prompt."""
 
 
 class Prompter:
@@ -48,41 +44,43 @@ class Prompter:
         self.vocabulary = vocabulary
         self.context = context
         self._vocab_size = vocab_size
-        self._template = choose_template(vocabulary, options.prompt_format, [options.model, *names])
-        self._control = ControlTokens(vocabulary, self._template.source)
+        self.template = choose_template(vocabulary, options.prompt_format, [options.model, *names])
+        self._control = ControlTokens(vocabulary, self.template.source)
+        self._encode_public = lru_cache(4)(self._control.encode)
+        self._owners_system = self._control.disarm(options.system_prompt)
+        self._enough = max(100_000, 32 * context)  # characters that can't fit, and are not worth counting
+        self.traits = traits = Traits(self.template, vocabulary)
+        able = {"tools": traits.takes_tools, "thinking": traits.has_thinking_switch}
+        self.abilities = {name for name in able if able[name]}
 
-        # Templates don't declare what they take, so each ability is tried once.
-        question = _said("user", "A question")
-        function = {"name": "probe_function", "description": "", "parameters": {"type": "object", "properties": {}}}
-        tools = [{"type": "function", "function": function}]
-        call = {"id": "probe0001", "type": "function", "function": {"name": "probe_function", "arguments": {}}}
-        result = {**_said("tool", "probe_result"), "tool_call_id": "probe0001", "name": "probe_function"}
-        called = [question, {**_said("assistant", ""), "tool_calls": [call]}, result]
-        self._takes_system = "probe_system" in self._try([_said("system", "probe_system"), question])
-        self._takes_tools = "probe_function" in self._try([question], tools)
-        self._takes_results = self._takes_tools and "probe_result" in self._try(called, tools)
-        thinks = self._try([question], enable_thinking=True) != self._try([question], enable_thinking=False)
-        self.abilities = {name for name, able in [("tools", self._takes_tools), ("thinking", thinks)] if able}
-
-        after_reply = self._try([question, _said("assistant", "probe_reply")], ask=False).partition("probe_reply")[2]
-        closers = {token for name, token in vocabulary.special.items() if after_reply.lstrip().startswith(name)}
+        controls = {**vocabulary.special, **(vocabulary.added if isinstance(self.template, Format) else {})}
+        after_reply = traits.after_reply.lstrip()
+        closers = {token for name, token in controls.items() if name.strip() and after_reply.startswith(name)}
         self.end_tokens = frozenset(token for token in vocabulary.end_tokens | closers if token < vocab_size)
 
-        owners = [_said("system", self._control.disarm(options.system_prompt))] if options.system_prompt else []
         try:
-            one, other = (self._render(Conversation([*owners, _said("user", text)])) for text in "AB")
+            one, other = self._two_chats({})
         except InvalidRequest as error:
             raise LoadError(f"{error}. Name another template with --prompt-format.") from None
         if one == other:
             raise LoadError("The chat template leaves out the messages: name another with --prompt-format.")
-        self.public_tokens = self._control.encode(os.path.commonprefix([one, other]))
-        """The start that all visitors' chats share: the template's own words and the owner's system prompt."""
         self._asking = len(self._control.encode(os.path.commonprefix([one[::-1], other[::-1]])[::-1]))
 
-    def _try(self, messages: list[Message], tools: Sequence[Any] = (), ask: bool = True, **options: Any) -> str:
-        with contextlib.suppress(InvalidRequest):
-            return self._template.render(messages, tools, options, ask=ask)
-        return ""
+    def _two_chats(self, options: Mapping[str, Any]) -> list[str]:
+        chats = [with_system([Message("user", Text(text))], self._owners_system) for text in "AB"]
+        return [self._render(messages, (), options) for messages in chats]
+
+    def _public_tokens(self, options: Mapping[str, Any]) -> Sequence[int]:
+        """Worked out for each chat, since a template may print today's date."""
+        switch = {"enable_thinking": bool(options["enable_thinking"])} if "enable_thinking" in options else {}
+        return self._encode_public(os.path.commonprefix(self._two_chats(switch)))
+
+    def parser_for(self, prepared: Prepared, chat: Conversation | None) -> Parser:
+        if chat and self.traits.response_template:
+            from ..parsing.response_template import TemplateParser
+
+            return TemplateParser(self.traits.response_template, prepared.text, chat.tools, prepared.start.continued)
+        return ReplyParser(chat.functions if chat else None, prepared.start)
 
     def encode_plain(self, text: str) -> list[int]:
         return self._control.encode(self._control.disarm(text))
@@ -112,8 +110,7 @@ class Prompter:
 
     def _refuse_huge(self, text: str) -> None:
         """Without the seconds that it takes to count all of it."""
-        enough = max(100_000, 32 * self.context)
-        if len(text) > enough and (tokens := len(self._control.encode(text[:enough]))) > self.context:
+        if len(text) > self._enough and (tokens := len(self._control.encode(text[: self._enough]))) > self.context:
             raise self._overflow(f"over {tokens:,}")
 
     def _prepare_raw(self, prompt: Any) -> Prepared:
@@ -129,64 +126,79 @@ class Prompter:
             self.check_tokens(prompt, "prompt")
             tokens = list(map(int, prompt))
             text = b"".join(map(self.vocabulary.piece, tokens)).decode(errors="replace")
-        return Prepared(text, tokens, settled=len(tokens) - 1)
+        return Prepared(text, tokens, settled=len(tokens) - 1, public=self._public_tokens({}))
 
     def _prepare_chat(self, chat: Conversation, max_tokens: int) -> Prepared:
-        check_messages(chat.messages)
-        messages, begun = list(chat.messages), ""
-        if chat.continue_last:
-            if not messages or messages[-1]["role"] != "assistant":
-                raise InvalidRequest("Only a chat that ends with the assistant's message can be continued.", "messages")
-            pieces = MARKERS.split(messages.pop()["content"] or "")
-            begun = "".join(piece if odd % 2 else self._control.disarm(piece) for odd, piece in enumerate(pieces))
-        if not messages:
+        given = chat.messages[:-1] if chat.continue_last else chat.messages
+        if not given:
             raise InvalidRequest("The chat has no messages.", "messages")
-        messages, tools, options = self._control.disarm(
-            [list(map(for_template, messages)), chat.tools, chat.template_options]
-        )
-        head = next((place for place, message in enumerate(messages) if message["role"] != "system"), len(messages))
+        messages, tools, options = self._control.disarm([given, chat.tools, chat.template_options])
+        head = next((place for place, message in enumerate(messages) if message.role != "system"), len(messages))
+        begun, public = self._control.disarm(chat.begun), self._public_tokens(options)
 
-        def keeping(start: int) -> Prepared:
-            text = self._render(Conversation(messages[:head] + messages[start:], tools, options))
-            opening = opening_of(text)
+        def keeping(first: int) -> Prepared:
+            asked = self._render(messages[:head] + messages[first:], tools, options)
+            opening = opening_of(asked)
+            start, written = Start(form_opened_by(opening), thinking=bool(opening)), ""
             if begun:
-                text, opening = text.removesuffix(opening) + self._space_before_reply(text, begun) + begun, ""
-            self._refuse_huge(text)
+                asked, opening = asked.removesuffix(opening), ""
+                start, written = self._going_on(asked, begun)
+            self._refuse_huge(text := asked + written)
             tokens = self._control.encode(text)
-            settled = len(tokens) - self._asking - (len(self._control.encode(begun)) if begun else 0)
-            spaced = not begun and (self.vocabulary.adds_first_space or isinstance(self._template, Format))
-            shown = text.replace(SEAM, "")
-            return Prepared(shown, tokens, max(settled, 0), start - head, self._template.stops, spaced, opening)
+            settled = len(tokens) - self._asking - (len(self._control.encode(written)) if written else 0)
+            return Prepared(
+                text=text.replace(SEAM, ""),
+                tokens=tokens,
+                settled=max(settled, 0),
+                dropped_messages=first - head,
+                stops=self.template.stops,
+                strip_first_space=not begun and (self.vocabulary.adds_first_space or isinstance(self.template, Format)),
+                opening=opening,
+                start=start,
+                public=public,
+            )
 
         room = self.context - min(max_tokens, self.context // 4)
-        starts = [head] + [at for at in range(head + 1, len(messages)) if messages[at]["role"] == "user"]
+        starts = [head] + [at for at in range(head + 1, len(messages)) if messages[at].role == "user"]
         if not chat.drop_old_turns or len(starts) == 1:
             return keeping(head)
         # Most chats fit, and are spared the measuring of each message.
-        if (
-            sum(len(message["content"]) for message in messages) < 6 * room
-            and len((whole := keeping(head)).tokens) <= room
-        ):
+        if sum(len(message.text) for message in messages) < 6 * room and len((whole := keeping(head)).tokens) <= room:
             return whole
-        sizes = [len(self._control.encode(message["content"])) + TOKENS_AROUND_A_MESSAGE for message in messages]
+        sizes = [len(self._control.encode(one.text[: self._enough])) + TOKENS_AROUND_A_MESSAGE for one in messages]
         turns = [sum(sizes[start:end]) for start, end in zip(starts, [*starts[1:], len(messages)], strict=True)]
         for cut in fitting.cuts(turns, room - sum(sizes[:head])):
             if len((prepared := keeping(starts[cut])).tokens) <= room:
                 break
         return prepared
 
-    def _space_before_reply(self, asked: str, reply: str) -> str:
-        """After "ASSISTANT:" a reply began with a space, which was stripped from its text."""
-        return " " if isinstance(self._template, Format) and asked.endswith((":", "]")) and reply[0] != " " else ""
+    def _going_on(self, asked: str, begun: Message) -> tuple[Start, str]:
+        """A reply that has begun, as the model would have written it after `asked`."""
+        traits = self.traits
+        form = traits.reasoning_form or reasoning_forms()[0]
+        if begun.thinking:
+            written = traits.before_reasoning + begun.reasoning
+        elif begun.of_type(Reasoning):
+            written = traits.before_reasoning + begun.reasoning + traits.after_reasoning + begun.text
+        else:
+            written = form.answer + begun.text
+        # After "ASSISTANT:" a reply began with a space, which was stripped from its text.
+        if isinstance(self.template, Format) and asked.endswith((":", "]")) and not written.startswith(" "):
+            written = " " + written
+        return Start(form, begun.thinking, continued=True), written
 
-    def _render(self, chat: Conversation) -> str:
-        messages, tools = list(chat.messages), chat.tools if self._takes_tools else ()
-        if not self._takes_results:
-            messages = with_tools_as_text(messages, () if self._takes_tools else chat.tools)
-        if not self._takes_system and any(message["role"] == "system" for message in messages):
-            messages = without_system_role(messages)
+    def _render(self, messages: Sequence[Message], tools: Sequence[Any], options: Mapping[str, Any]) -> str:
+        traits = self.traits
+        if not (traits.takes_results and traits.writes_calls):
+            messages = reshaping.with_calls_as_text(messages, traits.call_form)
+        if not traits.takes_results:
+            messages = reshaping.with_results_as_text(messages)
+        if not traits.takes_tools:
+            messages, tools = reshaping.with_tools_described(messages, tools), ()
+        if not traits.takes_system and any(message.role == "system" for message in messages):
+            messages = reshaping.without_system_role(messages)
         try:
-            return self._template.render(messages, tools, chat.template_options)
+            return self.template.render(messages, tools, options)
         except InvalidRequest:
             tools = [{**tool, "function": {"description": "", **tool.get("function", {})}} for tool in tools]
-            return self._template.render(strictly(messages), tools, chat.template_options)
+            return self.template.render(reshaping.strictly(messages), tools, options)

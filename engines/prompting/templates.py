@@ -9,8 +9,9 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..contract import Message
 from ..errors import InvalidRequest, LoadError
+from ..messages import Message
+from .reshaping import for_template
 
 
 class Template(Protocol):
@@ -69,7 +70,8 @@ class JinjaTemplate:
     def render(
         self, messages: Sequence[Message], tools: Sequence[Any], options: Mapping[str, Any], *, ask: bool = True
     ) -> str:
-        given = {"messages": messages, "tools": tools or None, "documents": None, "add_generation_prompt": ask}
+        shaped = list(map(for_template, messages))
+        given = {"messages": shaped, "tools": tools or None, "documents": None, "add_generation_prompt": ask}
         try:
             return (self._with_tools if tools else self._plain).render({**options, **self._named_tokens, **given})
         except Exception as error:  # a template is a program, and can fail in any way

@@ -26,6 +26,8 @@ class Vocabulary:
     tool_template: str | None = None
     named_tokens: Mapping[str, str] = field(default_factory=dict)
     """`bos_token`, `eos_token` and the like, for templates."""
+    response_template: Mapping[str, Any] | None = None
+    """How to take a reply apart, in transformers' format."""
 
     def piece(self, token: int) -> bytes:
         """Models often have more outputs than their tokenizer has tokens."""
@@ -50,6 +52,7 @@ def describe_tokenizer(tokenizer: Any, end_tokens: Sequence[int]) -> dict[str, A
         "start_tokens": framed[: framed.index(bare[0])] if bare else [],
         "template": templates.get("default"),
         "tool_template": templates.get("tool_use"),
+        "response_template": getattr(tokenizer, "response_template", None),
         "named_tokens": {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
     }
 
@@ -78,6 +81,7 @@ def read_vocabulary(description: Mapping[str, Any]) -> Vocabulary:
         template=description["template"],
         tool_template=description["tool_template"],
         named_tokens=description["named_tokens"],
+        response_template=description["response_template"],
     )
 
 

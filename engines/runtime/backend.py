@@ -40,9 +40,6 @@ class Backend(ABC):
     """The most prompt tokens in one step."""
     smallest_chunk: int = 8
     """While others are writing, a chunk shrinks to keep their pauses short, but not below this."""
-    gathering_steps: int = 0
-    """For how many steps replies that have just begun wait for the short prompts that came with them. It pays where
-    writing can't share a chunk's pass over the weights."""
     draft_cost: DraftCost = DraftCost(0.1)
     bigrams: Bigrams = ()
     """Worth finding where `draft_cost` is low."""
@@ -56,6 +53,7 @@ class Backend(ABC):
         """Append each feed to its slot. Returns the wanted logits in feed order, as [rows, vocab_size].
 
         They need only stay valid until the next step. After an exception, each of the slots is rewound to 0.
+        Running out of memory is a `MemoryError`.
         """
 
     @abstractmethod
@@ -65,6 +63,13 @@ class Backend(ABC):
     @abstractmethod
     def memory(self, length: int) -> int:
         """Bytes of cache that a slot of `length` tokens takes."""
+
+    def holds_back_decoding(self, written: Sequence[int], uncached: Sequence[int]) -> bool:
+        """Whether the running replies, of so many tokens each, sit out a step that prefills prompts of these sizes."""
+        return False
+
+    def release_memory(self) -> None:  # noqa: B027 - most back ends hold on to nothing
+        """Memory is short: give back to the system what no slot uses."""
 
     def copy(self, source: int, target: int, length: int) -> int:
         """Fill an empty slot with up to the first `length` tokens of another, and say how many it got."""

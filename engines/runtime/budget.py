@@ -9,6 +9,8 @@ from .backend import Backend
 
 RESTING_AFTER_SECONDS = 10
 RESTING_BYTES = 512 * 2**20
+RESERVE_BYTES = 512 * 2**20
+"""With less free memory than this, idle chats give up their caches."""
 
 
 class Budget(NamedTuple):

@@ -1,15 +1,23 @@
 """Holding a reply to a JSON schema while it is sampled, with llguidance."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Sequence
+from functools import cached_property
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from ..errors import InvalidRequest
+from ..parsing.forms import ReasoningForm
 from ..prompting.vocabulary import Vocabulary
+from ..schemas import Schema
+from .schema_trial import cause_in, grammar_of, refusal
+
+Mask = NDArray[np.bool_]
+
+SECONDS_A_TOKEN, SPARE_SECONDS = 0.02, 0.25
+"""What a schema may cost the model's thread: on average, and at once. Usual ones take a hundredth of the first."""
 
 
 class Grammars:
@@ -27,39 +35,77 @@ class Grammars:
         ends = sorted(end_tokens)
         source = Source(tokens=pieces, eos_token_id=ends[0], bos_token_id=None, special_token_ids=[])
         self._tokenizer = LLTokenizer(TokenizerWrapper(source), eos_token=ends, slices=LLTokenizer.json_slices())
+        self.vocabulary, self.size = vocabulary, size
+        self.all_but_ends = np.ones(size, np.bool_)
+        self.all_but_ends[ends] = False
 
-    def compile(self, schema: Mapping[str, Any]) -> "Constraint":
-        # With free white space, a small model can fill its whole reply with blank lines.
-        layout: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(dict(schema), overrides=layout)
-        except ValueError as error:
-            raise _refusal(str(error)) from None
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        return Constraint(matcher, self._tokenizer.vocab_size)
+    def compile(self, schema: Schema, form: ReasoningForm | None, thinking: bool) -> "Constraint":
+        """`form` is how the model marks its reasoning, and with `thinking` the reply starts inside that."""
+        limits = LLParserLimits(verbose_errors=False)
+        return Constraint(
+            self, LLMatcher(self._tokenizer, grammar_of(schema), log_level=0, limits=limits), form, thinking
+        )
+
+    @cached_property
+    def _token_of(self) -> dict[bytes, int]:
+        return {piece: token for token, piece in enumerate(self.vocabulary.pieces[: self.size])}
+
+    def starts_of(self, texts: Sequence[bytes]) -> Mask:
+        """The tokens that one of `texts` starts with."""
+        starts = {text[:length] for text in texts for length in range(1, len(text) + 1)}
+        allowed = np.zeros(self.size, np.bool_)
+        allowed[[self._token_of[start] for start in starts & self._token_of.keys()]] = True
+        return allowed
 
 
 class Constraint:
-    """One reply's place in its grammar."""
+    """One reply's place in its grammar. The schema binds the answer alone, and the reply can't end before that."""
 
-    def __init__(self, matcher: LLMatcher, size: int) -> None:
-        self._matcher = matcher
-        self._size = size
+    def __init__(self, grammars: Grammars, matcher: LLMatcher, form: ReasoningForm | None, thinking: bool) -> None:
+        self._grammars, self._matcher, self._form = grammars, matcher, form
+        self._thinking = thinking
+        self._headers = [form.open.encode(), form.answer.encode()] if form and form.answer and not thinking else []
+        self._written = b""  # of a header, or the end of the reasoning
+        self._spare_seconds = SPARE_SECONDS
         self._check()
+        self._first: Mask | None = self._mask()  # the dearest, and here it isn't on the model's thread
 
-    def allowed(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+    def allowed(self) -> Mask:
+        if self._thinking:
+            return self._grammars.all_but_ends
+        if self._headers:
+            return self._grammars.starts_of([header[len(self._written) :] for header in self._headers])
+        if self._first is not None:
+            return self._first
+        started = time.thread_time()
+        mask = self._mask()
+        self._spare_seconds = min(SPARE_SECONDS, self._spare_seconds + SECONDS_A_TOKEN) - (time.thread_time() - started)
+        if self._spare_seconds < 0:
+            raise refusal("following it takes so long that it would hold up other replies.")
+        return mask
 
     def add(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        if not (self._thinking or self._headers):
+            self._first = None
+            self._matcher.consume_token(token)
+            return self._check()
+        assert self._form
+        written, close = self._written + self._grammars.vocabulary.piece(token), self._form.close.encode()
+        if self._thinking and close in written:
+            self._thinking, self._written = False, b""
+            self._headers = [self._form.to_answer.encode()] if self._form.to_answer else []
+        elif self._thinking:
+            self._written = written[-len(close) :]
+        elif written in self._headers:
+            self._thinking, self._written, self._headers = written == self._form.open.encode(), b"", []
+        else:
+            self._written, self._headers = written, [one for one in self._headers if one.startswith(written)]
+
+    def _mask(self) -> Mask:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
+        return np.unpackbits(bits, count=self._grammars.size, bitorder="little").view(np.bool_)
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise _refusal(self._matcher.get_error())
-
-
-def _refusal(reason: str) -> InvalidRequest:
-    return InvalidRequest(f"This JSON schema can't be enforced: {reason.splitlines()[0]}", "response_format")
+            raise refusal(cause_in(self._matcher.get_error()))

@@ -7,17 +7,19 @@ import time
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from ..contract import HEARTBEAT_SECONDS, Engine, Prompt, Rendered, Visitor, as_batch
+from ..contract import HEARTBEAT_SECONDS, Conversation, Engine, Prompt, Rendered, Visitor, as_batch, as_conversation
 from ..errors import InvalidRequest
 from ..notifier import Notifier
 from ..options import EngineOptions
-from ..prompting.prompter import Prompter
+from ..prompting.prompter import Prepared, Prompter
 from ..prompting.vocabulary import Vocabulary
 from ..reply import Reply
-from ..sampling import Sampling
+from ..sampling import LONGEST_REPLY, Sampling
+from ..sources.disk_cache import digest
 from .backend import Backend
 from .budget import cache_budget
 from .drafts import Drafter
@@ -26,7 +28,11 @@ from .request import Request
 from .scheduler import Scheduler
 
 if TYPE_CHECKING:
+    from ..sources.source import Source
     from .grammar import Grammars
+
+_preparing = ThreadPoolExecutor(32, "chatspace-prepare")
+"""Not the event loop's own pool, where other slow work could keep a reply from starting."""
 
 
 class LocalEngine(Engine):
@@ -36,22 +42,38 @@ class LocalEngine(Engine):
         build: Callable[[], Backend],
         options: EngineOptions,
         *,
-        names: Iterable[str] = (),
+        source: "Source | None" = None,
         inline: bool = False,
     ) -> None:
-        """`names` pick a prompt format for a model that has no template. With `inline` there is no model
-        thread: whoever reads a stream runs the model, which also works in a forked worker."""
+        """`source` is where the model came from. With `inline` there is no model thread: whoever reads a stream runs
+        the model, which also works in a forked worker."""
         self._thread = None if inline else ModelThread(build)
         self._stop = weakref.finalize(self, self._thread.close if self._thread else lambda: None)
         self._stepping = threading.Lock()
         backend = self._thread.backend if self._thread else build()
-        self._prompter = Prompter(backend.vocabulary, backend.context, backend.vocab_size, options, names)
+        self._prompter = Prompter(
+            backend.vocabulary, backend.context, backend.vocab_size, options, source.aliases if source else ()
+        )
         budget = cache_budget(backend, options)
-        self._scheduler = Scheduler(backend, budget, self._prompter.public_tokens, drafts=options.drafts)
+        self._scheduler = Scheduler(backend, budget, drafts=options.drafts)
         self.name, self.model, self.precision, self.context = name, options.model, backend.precision, backend.context
         self.supports = frozenset(
-            {*Sampling.model_fields, "completion", "token_ids", "continue", "render", *self._prompter.abilities}
+            {
+                *Sampling.model_fields,
+                "completion",
+                "token_ids",
+                "continue",
+                "render",
+                "tool_choice",
+                *self._prompter.abilities,
+            }
         )
+        self.thinks_by_default = self._prompter.traits.thinks_by_default
+        self._source, self.revision = source, source.revision if source else None
+        self.defaults = source.sampling_defaults() if source else Sampling()
+        if self._prompter.traits.reasoning_form or self._prompter.traits.has_thinking_switch:
+            # It may take thousands of tokens to get to its answer.
+            self.defaults = Sampling(max_tokens=min(backend.context, LONGEST_REPLY)).over(self.defaults)
         if self._thread:
             self._thread.start(self._scheduler)
 
@@ -90,7 +112,8 @@ class LocalEngine(Engine):
                 async for reply in replies:
                     yield reply
             return
-        request, notifier = await asyncio.to_thread(self._request, prompt, sampling, visitor), Notifier()
+        request = await asyncio.wrap_future(_preparing.submit(self._request, prompt, sampling, visitor))
+        notifier = Notifier()
         request.wake = lambda: notifier.notify(None if request.error else request.reply)
         sent = request.reply
         self._submit(request)
@@ -133,23 +156,43 @@ class LocalEngine(Engine):
         return [request.reply for request in requests]
 
     def render(self, prompt: Prompt, sampling: Sampling | None = None) -> Rendered:
-        prepared = self._prompter.prepare(prompt, (sampling or Sampling()).over(self.defaults).max_tokens)
+        prepared = self._checked(as_conversation(prompt) or prompt, sampling)[0]
         return Rendered(prepared.text, prepared.tokens, prepared.dropped_messages, prepared.stops)
 
     def count_tokens(self, text: str) -> int:
         return len(self._prompter.encode_plain(text))
 
+    def fingerprint(self) -> str:
+        files = self._source.fingerprint() if self._source else self.model
+        return digest(self.name, files, self.precision, self.context, self._prompter.template.source)
+
     def close(self) -> None:
         self._stop()
 
-    def _request(self, prompt: Prompt, sampling: Sampling | None, visitor: Visitor | None) -> Request:
-        started = time.perf_counter()
+    def _checked(self, prompt: Prompt, sampling: Sampling | None) -> tuple[Prepared, Sampling]:
         sampling = (sampling or Sampling()).over(self.defaults)
+        if isinstance(prompt, Conversation):
+            sampling = prompt.held_to_tools(sampling)
         self._prompter.check_tokens(list(sampling.logit_bias), "logit_bias")
         prepared = self._prompter.prepare(prompt, sampling.max_tokens)
-        constraint = None if sampling.json_schema is None else self._grammars.compile(sampling.json_schema)
+        if sampling.json_schema is not None:
+            from .schema_trial import check_schema
+
+            check_schema(sampling.json_schema)
+        return prepared, sampling
+
+    def _request(self, prompt: Prompt, sampling: Sampling | None, visitor: Visitor | None) -> Request:
+        started, chat = time.perf_counter(), as_conversation(prompt)
+        prepared, sampling = self._checked(chat or prompt, sampling)
+        constraint = None
+        if sampling.json_schema is not None:
+            form = prepared.start.form or self._prompter.traits.reasoning_form
+            at_start = chat is not None and not prepared.start.continued
+            form = form if at_start or prepared.start.thinking else None
+            constraint = self._grammars.compile(sampling.json_schema, form, prepared.start.thinking)
         drafter = Drafter(prepared.tokens, self._scheduler.backend.bigrams)
-        return Request(prepared, self._prompter, sampling, visitor or Visitor(), constraint, drafter, started)
+        parser = self._prompter.parser_for(prepared, chat)
+        return Request(prepared, self._prompter, sampling, visitor or Visitor(), constraint, drafter, parser, started)
 
     @cached_property
     def _grammars(self) -> "Grammars":

@@ -12,6 +12,7 @@ from .request import Request
 from .scheduler import Scheduler
 
 CLOSED = "The engine has been shut down."
+TIDY_SECONDS = 3
 
 
 class ModelThread:
@@ -68,8 +69,13 @@ class ModelThread:
             while self._inbox.empty() and scheduler.prepare():
                 pass
             while not scheduler.requests or not self._inbox.empty():
-                request = self._inbox.get()
+                try:
+                    request = self._inbox.get(timeout=TIDY_SECONDS if scheduler.holds_idle_caches else None)
+                except queue.Empty:
+                    scheduler.tidy()
+                    break
                 if request is None:
                     return
                 scheduler.add(request)
-            scheduler.step()
+            if scheduler.requests:
+                scheduler.step()

@@ -5,9 +5,11 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ..contract import Visitor
 from ..errors import ChatspaceError
-from ..parsing.reasoning import closer_of
+from ..parsing.parser import Parser
 from ..prompting.prompter import Prepared, Prompter
 from ..reply import FinishReason, LogprobsSoFar, Reply, TokenLogprob
 from ..sampling import Sampling
@@ -18,6 +20,12 @@ from .text_stream import TextStream
 
 if TYPE_CHECKING:
     from .grammar import Constraint
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    length = min(len(first), len(second))
+    differ = np.flatnonzero(np.asarray(first)[:length] != np.asarray(second)[:length])
+    return int(differ[0]) if len(differ) else length
 
 
 class Request:
@@ -31,6 +39,7 @@ class Request:
         visitor: Visitor,
         constraint: "Constraint | None",
         drafter: Drafter,
+        parser: Parser,
         started: float,
     ) -> None:
         self.prompt = prompt
@@ -38,6 +47,9 @@ class Request:
         self.tokens = array("i", prompt.tokens)
         self.limit = min(len(self.tokens) + sampling.max_tokens, prompter.context)
         self.drafter = drafter
+        self.public_length = shared_length(self.tokens, prompt.public)
+        ends = np.flatnonzero(np.isin(self.tokens, list(prompter.end_tokens))).tolist() if visitor.anonymous else []
+        self.message_ends = [*(end + 1 for end in ends), len(self.tokens)]
         self.slot: int | None = None
         self.cached_tokens = self.read_tokens = self.queue_position = 0
         self.finish_reason: FinishReason | None = None
@@ -48,8 +60,9 @@ class Request:
         self._sampling = sampling
         self._sampler = Sampler(sampling)
         self._constraint = constraint
-        self._text = TextStream((*sampling.stop, *prompt.stops), strip_first_space=prompt.strip_first_space)
-        self._reasoning_ends = closer_of(prompt.opening) if constraint else ""
+        stops = () if constraint else (*sampling.stop, *prompt.stops)  # a stop string would cut the JSON off
+        self._text = TextStream(stops, strip_first_space=prompt.strip_first_space)
+        self._parser, self._parsed_length = parser, 0
         self._logprobs: list[TokenLogprob] = []
         self._drafted = self._accepted = 0
         self._started = started
@@ -75,9 +88,7 @@ class Request:
         return right
 
     def _write(self, logits: Logits) -> int:
-        if self._reasoning_ends and self._reasoning_ends in self._text.text:
-            self._reasoning_ends = ""
-        constraint = None if self._reasoning_ends else self._constraint  # a schema binds the answer alone
+        constraint = self._constraint
         token = self._sampler.sample(logits, self.tokens, constraint.allowed() if constraint else None)
         self.tokens.append(token)
         if token in self._prompter.end_tokens:
@@ -103,7 +114,14 @@ class Request:
 
     def _finish(self, reason: FinishReason) -> None:
         self._text.finish()
+        self._parse()
+        self._parser.finish()
         self.finish_reason = reason
+
+    def _parse(self) -> None:
+        if new := self._text.text[self._parsed_length :]:
+            self._parsed_length += len(new)
+            self._parser.feed(new)
 
     def abandon(self) -> None:
         self.cancelled = True
@@ -114,6 +132,7 @@ class Request:
         self.wake()
 
     def publish(self) -> None:
+        self._parse()
         self.reply = Reply(
             self._text.text,
             finish_reason=self.finish_reason,
@@ -129,5 +148,6 @@ class Request:
             seconds=time.perf_counter() - self._started,
             logprobs=tuple(self._logprobs) if self.finish_reason else LogprobsSoFar(self._logprobs),
             opening=self.prompt.opening,
+            parsed=self._parser.parsed,
         )
         self.wake()

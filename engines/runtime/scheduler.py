@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..errors import ChatspaceError, EngineError
+from ..errors import Busy, ChatspaceError, EngineError
 from .backend import Backend, Feed
 from .budget import Budget
 from .drafts import LONGEST_DRAFT
@@ -37,15 +37,15 @@ def fair_order(requests: Sequence[Request]) -> list[Request]:
 class Scheduler:
     """Continuous batching: each step has every running reply's next token, then a chunk of the waiting prompts."""
 
-    def __init__(self, backend: Backend, budget: Budget, public: Sequence[int] = (), *, drafts: bool = True) -> None:
+    def __init__(self, backend: Backend, budget: Budget, *, drafts: bool = True) -> None:
         assert backend.max_slots > backend.max_running, "a new request needs a slot beside the one it copies"
         self.backend = backend
         self.requests: list[Request] = []  # the oldest first
-        self._slots = Slots(backend, budget, public)
+        self._slots = Slots(backend, budget)
         self._drafts = drafts and backend.rewinds_freely
         self._order: list[Request] = []
         self._seconds_per_token = PAUSE_SECONDS / 64
-        self._passed_over = self._gathered = 0
+        self._passed_over = 0
         self._reusable: dict[Request, int] = {}  # how much a request without a slot can expect to find cached
 
     def add(self, request: Request) -> None:
@@ -54,6 +54,7 @@ class Scheduler:
     def step(self) -> None:
         """Run the model once. If it fails, so do the requests in this step, and no others."""
         with self._failing(self.requests):
+            self._slots.mind_free_memory()
             running = self._admit()
             running_bytes = sum(map(self._bytes, running))
             if plan := self._plan(running, running_bytes):
@@ -68,18 +69,38 @@ class Scheduler:
             return not self.requests and self.backend.prepare(self._slots.spare_bytes)
         return False
 
+    @property
+    def holds_idle_caches(self) -> bool:
+        return self._slots.any_idle
+
+    def tidy(self) -> None:
+        """Nobody has asked for a while: drop the caches that a rush left, or that the machine can't spare."""
+        with self._failing([]):
+            self._slots.mind_free_memory()
+            self._slots.make_room(0)
+
     @contextlib.contextmanager
     def _failing(self, requests: Iterable[Request]) -> Iterator[None]:
+        """When memory runs out, idle caches go first, and the requests are prefilled again."""
         try:
             yield
         except Exception as error:
-            log.exception("The model failed")
+            failure: ChatspaceError | None = None
+            if not isinstance(error, MemoryError):
+                log.exception("The model failed")
+                failure = EngineError(f"The model failed: {type(error).__name__}: {error}")
+            elif not self._slots.any_idle:
+                log.error("Out of memory, with no idle cache left to drop")
+                failure = Busy("The server is out of memory. Try again shortly, or with a shorter chat.")
             for request in requests:
-                request.fail(EngineError(f"The model failed: {type(error).__name__}: {error}"))
                 slot, request.slot = request.slot, None
                 if slot is not None:
                     with contextlib.suppress(Exception):
                         self._slots.discard(slot)
+                if failure:
+                    request.fail(failure)
+            if isinstance(error, MemoryError):
+                self._slots.discard_idle()
 
     def _retire(self) -> None:
         for request in [request for request in self.requests if request.over]:
@@ -126,46 +147,39 @@ class Scheduler:
 
     def _plan(self, running: list[Request], running_bytes: int) -> dict[Request, Feed]:
         plan = {}
-        writers = [request for request in running if request.slot is not None and self._uncached(request) == 1]
-        readers = [request for request in running if request not in writers]
-        self._gathered = self._gathered + 1 if self._gathers(writers, readers) else 0
-        for request in [] if self._gathered else writers:
-            assert request.slot is not None
-            room = request.limit - len(request.tokens) - 1 if self._drafts else 0
-            draft = request.drafter.draft(room, self.backend.draft_cost, len(writers))
-            plan[request] = Feed(request.slot, [request.tokens[-1], *draft], 1 + len(draft))
-        if readers:
-            plan |= self._chunk(readers, running, running_bytes, bool(plan))
+        decoding = [request for request in running if request.slot is not None and self._uncached(request) == 1]
+        prefilling = [request for request in running if request not in decoding]
+        written, uncached = [request.written for request in decoding], list(map(self._uncached, prefilling))
+        if not self.backend.holds_back_decoding(written, uncached):
+            for request in decoding:
+                assert request.slot is not None
+                room = request.limit - len(request.tokens) - 1 if self._drafts else 0
+                draft = request.drafter.draft(room, self.backend.draft_cost, len(decoding))
+                plan[request] = Feed(request.slot, [request.tokens[-1], *draft], 1 + len(draft))
+        if prefilling:
+            plan |= self._prefill(prefilling, running, running_bytes, bool(plan))
         return plan
 
-    def _gathers(self, writers: list[Request], readers: list[Request]) -> bool:
-        """Whether the writers sit this step out, so that people who came together write together."""
-        return (
-            self._gathered < self.backend.gathering_steps
-            and max((request.written for request in writers), default=0) == 1
-            and 0 < max(map(self._uncached, readers), default=0) <= self.backend.chunk_tokens
-        )
-
-    def _chunk(
-        self, readers: list[Request], running: list[Request], running_bytes: int, beside_writers: bool
+    def _prefill(
+        self, prefilling: list[Request], running: list[Request], running_bytes: int, beside_decoding: bool
     ) -> dict[Request, Feed]:
         """Short prompts from quiet addresses go first, unless the first in line has been passed over too often."""
         room = size = self.backend.chunk_tokens
-        if beside_writers:
+        if beside_decoding:
             room = size = min(size, max(self.backend.smallest_chunk, int(PAUSE_SECONDS / self._seconds_per_token)))
         load = Counter(request.visitor.address for request in running)
-        overdue = readers[:1] if self._passed_over >= MOST_PASSED_OVER else []
-        rest = sorted(readers[len(overdue) :], key=lambda one: self._uncached(one) * load[one.visitor.address])
+        overdue = prefilling[:1] if self._passed_over >= MOST_PASSED_OVER else []
+        rest = sorted(prefilling[len(overdue) :], key=lambda one: self._uncached(one) * load[one.visitor.address])
         chunk = {}
         for request in overdue + rest:
             if room >= min(self._uncached(request), size / 2):  # a prompt that is cut into scraps takes longer
                 with self._failing([request]):
-                    chunk[request] = self._read(request, room, running_bytes)
+                    chunk[request] = self._prefill_feed(request, room, running_bytes)
                     room -= len(chunk[request].tokens)
-        self._passed_over = 0 if readers[0] in chunk else self._passed_over + 1
+        self._passed_over = 0 if prefilling[0] in chunk else self._passed_over + 1
         return chunk
 
-    def _read(self, request: Request, room: int, running_bytes: int) -> Feed:
+    def _prefill_feed(self, request: Request, room: int, running_bytes: int) -> Feed:
         if request.slot is None:  # not sooner, so that it can copy what the requests ahead of it have read
             self._slots.acquire(request, running_bytes)
             if not request.written:
@@ -197,5 +211,5 @@ class Scheduler:
                 except ChatspaceError as error:
                     request.fail(error)
                 row += wanted
-        for request in plan:  # last, since a reader that wakes up competes for the interpreter
+        for request in plan:  # last, since a caller that wakes up competes for the interpreter
             request.publish()

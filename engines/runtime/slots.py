@@ -6,18 +6,11 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from ..contract import Visitor
+from ..system.machine import free_memory
 from .backend import Backend
-from .budget import RESTING_AFTER_SECONDS, Budget
-from .request import Request
-
-
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    length = min(len(first), len(second))
-    differ = np.flatnonzero(np.asarray(first)[:length] != np.asarray(second)[:length])
-    return int(differ[0]) if len(differ) else length
+from .budget import RESERVE_BYTES, RESTING_AFTER_SECONDS, Budget
+from .request import Request, shared_length
 
 
 @dataclass
@@ -25,16 +18,20 @@ class Slot:
     owner: Visitor
     settled: int
     """The length of the chat it was filled for. What lies beyond is one reply, which a retry may overwrite."""
+    message_ends: list[int]
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
 
 
 class Slots:
-    """Reuse shows in timing, so beyond the `public` tokens a slot only serves the visitor who filled it."""
+    """Reuse shows in timing, so beyond the public tokens a slot only serves the visitor who filled it.
 
-    def __init__(self, backend: Backend, budget: Budget, public: Sequence[int]) -> None:
+    An anonymous visitor may be several people. They get whole messages or nothing, so no guess is ever partly right.
+    """
+
+    def __init__(self, backend: Backend, budget: Budget) -> None:
         self.budget = budget
         self._backend = backend
-        self._public = array("i", public)
+        self._memory_checked = 0.0
         self._slots: dict[int, Slot] = {}
         self._free = list(reversed(range(backend.max_slots)))
         self._idle: dict[int, tuple[int, float]] = {}  # slot: its bytes and since when, the least recently used first
@@ -56,7 +53,7 @@ class Slots:
             if not self._free:
                 self.discard(next(slot for slot in self._idle if slot != source))
             request.slot = slot = self._free.pop()
-            self._slots[slot] = Slot(request.visitor, request.prompt.settled)
+            self._slots[slot] = Slot(request.visitor, request.prompt.settled, request.message_ends)
             fits = length and self.make_room(running_bytes, spare=source)
             copied = self._backend.copy(source, slot, length) if fits else 0
             self.extend(slot, request.tokens[:copied])
@@ -65,18 +62,22 @@ class Slots:
             self.discard(slot)  # there is no copy, and taking over the source saves more than it loses
         request.slot = source
         self._idle_bytes -= self._idle.pop(source)[0]
-        self._slots[source].settled = request.prompt.settled
+        self._slots[source].settled, self._slots[source].message_ends = request.prompt.settled, request.message_ends
         self.rewind(source, length)
 
     def best_source(self, request: Request) -> tuple[int, int]:
         """The slot that holds most of what `request` may reuse, and how many tokens that is."""
-        public = shared_length(request.tokens, self._public)
         best = (0, False, -1)
         for number, slot in self._slots.items():
             own = slot.owner == request.visitor
-            most = min(len(request.tokens) - 1, len(slot.tokens) if own else public)
+            most = min(len(request.tokens) - 1, len(slot.tokens) if own else request.public_length)
             preferred = own and number in self._idle
-            if most and (most, preferred) > best[:2] and (length := shared_length(slot.tokens, request.tokens)):
+            if not most or (most, preferred) <= best[:2]:
+                continue
+            length = shared_length(slot.tokens, request.tokens)
+            if own and request.visitor.anonymous:
+                length = max([min(length, request.public_length), *(end for end in slot.message_ends if end <= length)])
+            if length:
                 best = max(best, (min(length, most), preferred, number))
         return best[2], best[0]
 
@@ -89,6 +90,8 @@ class Slots:
 
     def release(self, slot: int) -> None:
         """Its request is over or paused. The slot stays warm until its memory or its number is needed."""
+        if self.length(slot) > (ends := self._slots[slot].message_ends)[-1]:  # the reply
+            self._slots[slot].message_ends = [*ends, self.length(slot)]
         self._idle[slot] = self._backend.memory(self.length(slot)), time.monotonic()
         self._idle_bytes += self._idle[slot][0]
 
@@ -97,6 +100,24 @@ class Slots:
         del self._slots[slot]
         self._free.append(slot)
         self._backend.rewind(slot, 0)
+
+    @property
+    def any_idle(self) -> bool:
+        return bool(self._idle)
+
+    def discard_idle(self, size: float = math.inf) -> None:
+        """Drop warm slots of about `size` bytes, the least recently used first, and give the memory back."""
+        kept = self._idle_bytes - size
+        while self._idle and self._idle_bytes > kept:
+            self.discard(next(iter(self._idle)))
+        self._backend.release_memory()
+
+    def mind_free_memory(self) -> None:
+        """The budget was set at the start, and others may have taken memory since. Linux kills rather than refuses."""
+        if self._idle and self._backend.memory_limit is None and time.monotonic() > self._memory_checked + 1:
+            self._memory_checked = time.monotonic()
+            if (lacking := RESERVE_BYTES - free_memory()) > 0:
+                self.discard_idle(lacking)
 
     def make_room(self, running_bytes: int, spare: int | None = None) -> bool:
         """Drop warm slots other than `spare`, and say whether all that is left fits."""

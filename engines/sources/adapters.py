@@ -3,21 +3,21 @@
 import importlib.util
 import re
 import shutil
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..errors import LoadError
 from ..options import EngineOptions, Report
 from ..system.machine import free_memory, has_gpu, require_memory
 from ..system.subprocesses import run_in_subprocess
-from .disk_cache import cached_folder, digest, stamp
-from .hub import Source, fetch
+from .disk_cache import SEAL, cached_folder, digest, stamp
+from .hub import fetch
+from .source import Source
 
 
 def with_adapter_merged(source: Source, options: EngineOptions, report: Report) -> Source:
-    if not source.files[0].startswith("adapter_model"):
-        if options.base_model:
-            raise LoadError(f"{source.name} is not a LoRA adapter: leave out --base-model.")
-        return source
     config = source.read_json("adapter_config.json")
     name = options.base_model or config.get("base_model_name_or_path")
     if not name:
@@ -37,16 +37,21 @@ def with_adapter_merged(source: Source, options: EngineOptions, report: Report) 
     if base.gguf or (method and not (method == "bitsandbytes" and can_dequantize)):
         raise quantised
 
+    if not source.tokenizer:
+        if not base.tokenizer:
+            raise LoadError(f"Neither the adapter nor its base {name} has a tokenizer: copy one beside the adapter.")
+        source = replace(source, borrowed_tokenizer=base.tokenizer)
+
     def make(folder: Path) -> None:
-        require_memory(sum(file.stat().st_size for file in base.weights), name)
+        require_memory(base.weight_bytes, name)
         report(f"Merging the adapter into {name}")
         run_in_subprocess(
             f"{__name__}:merge", source, base, folder, options.trust_remote_code, doing="Merging the adapter"
         )
 
-    version = digest([stamp(part.folder / name for name in part.files) for part in (source, base)])
+    version = digest(stamp(source.paths), stamp(base.paths))
     folder = cached_folder(f"merged/{digest(source.folder, base.folder)}", version, make)
-    files = sorted(path.name for path in folder.iterdir())
+    files = sorted(path.name for path in folder.iterdir() if path.name != SEAL)
     return Source(source.name, folder, tuple(files), source.revision, aliases=(name,))
 
 
@@ -55,20 +60,13 @@ def merge(adapter: Source, base: Source, folder: Path, trust_remote_code: bool) 
     import torch
     import transformers
 
-    from .checkpoints import explained
+    from .checkpoints import explained, open_tokenizer
 
     with explained(adapter):
-        has_own = any(name in adapter.files for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            (adapter if has_own else base).folder, trust_remote_code=trust_remote_code
-        )
-        if not has_own:
-            tokenizer.chat_template = adapter.read_json("tokenizer_config.json").get(
-                "chat_template", tokenizer.chat_template
-            )
+        tokenizer = open_tokenizer(adapter, trust_remote_code)
         tokenizer.save_pretrained(folder)
         # In 16 bits, part of a small change is rounded away. So that is only for a model too big for 32.
-        roomy = 4 * sum(file.stat().st_size for file in base.weights) < free_memory()
+        roomy = 4 * base.weight_bytes < free_memory()
         saved = peft.load_peft_weights(str(adapter.folder), device="cpu")
         multimodal = any(".language_model." in name for name in saved)
         auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
@@ -78,8 +76,9 @@ def merge(adapter: Source, base: Source, folder: Path, trust_remote_code: bool) 
         if getattr(model, "is_quantized", False):
             model = model.dequantize()
         ends = {name: tensor for name, tensor in saved.items() if re.search(r"\.(embed_tokens|lm_head|wte)\.", name)}
-        if rows := [len(tensor) for name, tensor in ends.items() if name.endswith("weight") and "lora" not in name]:
-            model.resize_token_embeddings(max(rows), mean_resizing=False)  # the fine-tune may have added tokens
+        rows = _embedding_rows(ends, adapter, model.get_input_embeddings().num_embeddings, len(tokenizer))
+        if rows != model.get_input_embeddings().num_embeddings:
+            _resize(model, rows)
         tuned = peft.PeftModel.from_pretrained(model, adapter.folder)
         # peft only warns when it finds no place for a weight, and the base would then be served untuned.
         placed = peft.get_peft_model_state_dict(tuned, save_embedding_layers=False)
@@ -97,5 +96,23 @@ def merge(adapter: Source, base: Source, folder: Path, trust_remote_code: bool) 
     for part in (base, adapter):
         if "generation_config.json" in part.files:
             shutil.copyfile(part.folder / "generation_config.json", folder / "generation_config.json")
-    if "chat_template.jinja" in adapter.files:
-        shutil.copyfile(adapter.folder / "chat_template.jinja", folder / "chat_template.jinja")
+
+
+def _embedding_rows(ends: Mapping[str, Any], adapter: Source, rows: int, tokens: int) -> int:
+    """How many tokens the model had when it was tuned, from the adapter's tensors for its two ends."""
+    for name, tensor in ends.items():
+        if "lora_embedding_A" in name:
+            return int(tensor.shape[1])
+        if ("lora" not in name and name.endswith("weight")) or "lm_head.lora_B" in name:
+            return len(tensor)
+    trained = adapter.read_json("adapter_config.json").get("trainable_token_indices") or []
+    indices = [index for some in (trained.values() if isinstance(trained, dict) else [trained]) for index in some]
+    return max(max(indices) + 1, tokens) if indices and max(indices) >= rows else rows
+
+
+def _resize(model: Any, rows: int) -> None:
+    """A new row that the adapter doesn't hold is the mean of the old ones, as it nearly was in training."""
+    before = model.get_input_embeddings().num_embeddings
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    for end in (model.get_input_embeddings(), model.get_output_embeddings()):
+        end.weight.data[before:] = end.weight.data[:before].mean(0)

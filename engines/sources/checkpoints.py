@@ -8,7 +8,8 @@ import transformers
 
 from ..errors import ChatspaceError, LoadError
 from ..prompting.vocabulary import describe_tokenizer
-from .hub import Source
+from ..text_files import read_text
+from .source import Source
 
 transformers.logging.disable_progress_bar()
 
@@ -34,13 +35,26 @@ def read_config(source: Source, trust_remote_code: bool = False) -> Any:
         return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
 
 
-def read_tokenizer(source: Source, trust_remote_code: bool = False) -> dict[str, Any]:
+def open_tokenizer(source: Source, trust_remote_code: bool = False) -> Any:
+    """A template that lies beside the weights wins over that of a borrowed tokenizer."""
     with explained(source):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
+        folder = (source.tokenizer or source).folder
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if not tokenizer.encode("a", add_special_tokens=False) or len(tokenizer) < 32:
             raise LoadError(f"{source.name} has no tokenizer: copy tokenizer.json from its base model.")
         if not tokenizer.is_fast:
             raise LoadError(f"{source.name} has no tokenizer.json, and none can be made from its files: add one.")
-        # Multimodal checkpoints often keep their template with the processor.
-        tokenizer.chat_template = tokenizer.chat_template or source.read_json("chat_template.json").get("chat_template")
-        return describe_tokenizer(tokenizer, source.end_tokens())
+    if folder != source.folder:
+        tokenizer.chat_template = source.read_json("tokenizer_config.json").get(
+            "chat_template", tokenizer.chat_template
+        )
+        if "chat_template.jinja" in source.files:
+            tokenizer.chat_template = read_text(source.folder / "chat_template.jinja")
+    # Multimodal checkpoints often keep their template with the processor.
+    tokenizer.chat_template = tokenizer.chat_template or source.read_json("chat_template.json").get("chat_template")
+    return tokenizer
+
+
+def read_tokenizer(source: Source, trust_remote_code: bool = False) -> dict[str, Any]:
+    with explained(source):
+        return describe_tokenizer(open_tokenizer(source, trust_remote_code), source.end_tokens())

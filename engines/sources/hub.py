@@ -2,14 +2,14 @@
 
 import contextlib
 import io
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import httpx2
 import huggingface_hub as hub
+from filelock import FileLock
 from huggingface_hub import errors
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
@@ -18,60 +18,61 @@ from ..errors import LoadError
 from ..options import EngineOptions, Report
 from ..system.machine import has_gpu, require_memory
 from ..text_files import typed_path
-from .model_files import all_shards, choose_files
-from .names import split_name
+from .model_files import all_shards, choose_files, find_checkpoint, gguf_models, has_tokenizer, inside, small_files
+from .names import ModelName, split_name
+from .source import Source
 
 
-@dataclass(frozen=True)
-class Source:
-    """One model's files."""
+class Selection(NamedTuple):
+    """Which of a repo's or a folder's files make up the model."""
 
-    name: str
-    folder: Path
-    files: tuple[str, ...]
-    revision: str | None = None
-    aliases: tuple[str, ...] = ()
-    """Other names that may tell its prompt format, such as an adapter's base."""
+    subfolder: str
+    files: list[str]
+    tokenizer_above: list[str]
+    """For a checkpoint in a subfolder, whose tokenizer was saved only at the top."""
 
     @property
-    def gguf(self) -> Path | None:
-        return self.folder / self.files[0] if self.files[0].lower().endswith(".gguf") else None
+    def paths(self) -> list[str]:
+        return [*(str(PurePosixPath(self.subfolder, name)) for name in self.files), *self.tokenizer_above]
 
-    @property
-    def weights(self) -> list[Path]:
-        return [self.folder / name for name in self.files if name.lower().endswith((".safetensors", ".bin", ".gguf"))]
-
-    def read_json(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
-        path = self.folder / name
-        try:
-            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-        except (ValueError, TypeError) as error:
-            raise LoadError(f"{path} is not valid JSON ({error}): mend it or download it again.") from None
-
-    def end_tokens(self) -> list[int]:
-        config = self.read_json("config.json")
-        places = [self.read_json("generation_config.json"), config, config.get("text_config") or {}]
-        listed = [place.get("eos_token_id") for place in places]
-        return [token for ids in listed if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+    def source(self, model: str, root: Path, revision: str | None = None) -> Source:
+        above = _whole(Source(model, root, tuple(self.tokenizer_above))) if self.tokenizer_above else None
+        return _whole(Source(model, root / self.subfolder, tuple(self.files), revision, borrowed_tokenizer=above))
 
 
-def fetch(model: str, revision: str | None, options: EngineOptions, report: Report) -> Source:
-    def choose(files: list[str], wanted: str | None) -> tuple[str, ...]:
-        gguf, code = options.engine == "llama-cpp", options.trust_remote_code
-        return tuple(choose_files(model, files, wanted, gguf=gguf, code=code))
+def select(
+    model: str, name: ModelName, files: Collection[str], options: EngineOptions, weights: bool = True
+) -> Selection:
+    """Without `weights`, only the tokenizer is wanted."""
+    code, subfolder = options.trust_remote_code, name.subfolder
+    if subfolder and not inside(files, subfolder):
+        raise LoadError(f"{name.repo} has no folder {subfolder}: check the spelling.")
+    if not weights:
+        chosen = small_files(inside(files, subfolder), code=code)
+        if not has_tokenizer(chosen):
+            raise LoadError(f"{model} has no tokenizer.")
+        return Selection(subfolder, chosen, [])
+    subfolder = "/".join(filter(None, [subfolder, find_checkpoint(model, inside(files, subfolder))]))
+    chosen = choose_files(model, inside(files, subfolder), name.wanted, gguf=options.engine == "llama-cpp", code=code)
+    borrows = subfolder and has_tokenizer(files) and not has_tokenizer(chosen) and not gguf_models(chosen)
+    return Selection(subfolder, chosen, small_files(files, code=code) if borrows else [])
 
+
+def fetch(model: str, revision: str | None, options: EngineOptions, report: Report, weights: bool = True) -> Source:
     folder, _, quant = model.rpartition(":")
     if (path := _local(model)) and path.is_file():
         if path.suffix.lower() != ".gguf":
             raise LoadError(f"{model} is not a GGUF file: give --model the model's folder instead.")
         return _whole(Source(model, path.parent, tuple(all_shards(path.name))))
     if path or (path := _local(folder)):
-        return _whole(Source(model, path, choose(_listing(path), None if _local(model) else quant)))
+        name = ModelName(model, None if _local(model) else quant)
+        return select(model, name, _listing(path), options, weights).source(model, path)
     if model.startswith((".", "/", "~")) or "\\" in model or (model.lower().endswith(".gguf") and model.count("/") < 2):
         raise LoadError(f"There is no file or folder {model}: check the path.")
 
-    repo, wanted = split_name(model)
+    name = split_name(model)
+    repo = name.repo
+    _remove_leftovers(repo)
 
     def cached(*, offline: bool) -> Source:
         snapshot = Path(hub.snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True))
@@ -81,27 +82,93 @@ def fetch(model: str, revision: str | None, options: EngineOptions, report: Repo
             if not offline:
                 raise
             files = _listing(snapshot)
-        return _whole(Source(model, snapshot, choose(files, wanted), snapshot.name))
+        return select(model, name, files, options, weights).source(model, snapshot, snapshot.name)
 
-    with _explained(repo, revision):
+    with explained(repo, revision):
         # Naming a branch asks the Hub where it stands now. Otherwise a whole copy in the cache is good enough.
         if revision is None or hub.file_download.REGEX_COMMIT_HASH.fullmatch(revision):
             with contextlib.suppress(errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError, LoadError):
                 return cached(offline=False)
         try:
-            tree = list(hub.list_repo_tree(repo, revision=revision, recursive=True))
+            sizes = file_sizes(repo, revision)
         except (httpx2.TransportError, errors.OfflineModeIsEnabled):
             return cached(offline=True)
-        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
-        files = choose(list(sizes), wanted)
-        size = sum(sizes.get(name, 0) for name in files)
+        selection = select(model, name, sizes, options, weights)
+        size = sum(sizes.get(path, 0) for path in selection.paths)
         if not has_gpu():  # even in four bits, a model takes a quarter of its download
-            require_memory(size if files[0].lower().endswith(".gguf") else size / 4, model)
+            require_memory(size if gguf_models(selection.files) else size / 4, model)
         report(f"Downloading {repo} ({size / 1e6:,.0f} MB)")
-        patterns = [name.replace("[", "[[]") for name in files]
+        patterns = [path.replace("[", "[[]") for path in selection.paths]
         progress = _progress(repo, size, report)
         snapshot = Path(hub.snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=progress))
-    return _whole(Source(model, snapshot, files, snapshot.name))
+    return selection.source(model, snapshot, snapshot.name)
+
+
+def with_tokenizer(source: Source, options: EngineOptions, report: Report) -> Source:
+    """A trainer often saves a checkpoint without one. Then it comes from the folder above, or from the base."""
+    if source.gguf or has_tokenizer(source.files):
+        if options.base_model:
+            raise LoadError(f"{source.name} is not a LoRA adapter, and has its own tokenizer: leave out --base-model.")
+        return source
+    if source.borrowed_tokenizer and not options.base_model:
+        return source
+    is_checkpoint = source.folder.name.startswith("checkpoint-") and has_tokenizer(_listing(source.folder.parent))
+    above = str(source.folder.parent) if is_checkpoint else None
+    base = options.base_model or above or source.read_json("config.json").get("_name_or_path")
+    problem = f"{source.name} has no tokenizer: name the model that it was trained from with --base-model."
+    if not base:
+        raise LoadError(problem)
+    try:
+        lender = fetch(base, None, options, report, weights=False)
+    except LoadError as error:
+        raise LoadError(f"{problem} {error}") from None
+    report(f"Using the tokenizer of {base}")
+    return replace(source, borrowed_tokenizer=lender, aliases=(base,))
+
+
+def file_sizes(repo: str, revision: str | None, token: str | bool | None = None) -> dict[str, int]:
+    tree = hub.list_repo_tree(repo, revision=revision, recursive=True, token=token)
+    return {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
+
+
+class Estimate(NamedTuple):
+    stored_bytes: int
+    parameters: float | None
+    """`None` for a quantised model, which takes as much memory as disk."""
+
+
+def estimate(
+    model: str, revision: str | None, options: EngineOptions, token: str | bool, base: bool = False
+) -> Estimate:
+    """Check that a model on the Hub could be fetched with `token`, without fetching its weights."""
+    name = split_name(model)
+    with explained(name.repo, revision):
+        sizes = file_sizes(name.repo, revision, token)
+        selection = select(model, name, sizes, options)
+        paths = dict(zip(selection.files, selection.paths, strict=False))
+        hub.get_hf_file_metadata(hub.hf_hub_url(name.repo, selection.paths[0], revision=revision), token=token)
+        is_adapter = selection.files[0].startswith("adapter_model")
+        config: dict[str, Any] = {}
+        if path := paths.get("adapter_config.json" if is_adapter else "config.json"):
+            file = Path(hub.hf_hub_download(name.repo, path, revision=revision, token=token))
+            config = Source(model, file.parent, (file.name,)).read_json(file.name)
+    if is_adapter and not base:
+        if not (base_name := options.base_model or config.get("base_model_name_or_path")):
+            raise LoadError(f"The adapter {model} doesn't name its base: give it with --base-model.")
+        return estimate(base_name, None, options, token, base=True)
+    size = sum(sizes.get(path, 0) for path in selection.paths)
+    if gguf_models(selection.files) or "quantization_config" in config:
+        return Estimate(size, None)
+    return Estimate(size, size / (2 if "16" in str(config.get("dtype") or config.get("torch_dtype")) else 4))
+
+
+def _remove_leftovers(repo: str) -> None:
+    """The library can't resume a download that was killed, and leaves its file. One that is under way holds a lock."""
+    cache, folder = Path(hub.constants.HF_HUB_CACHE), "models--" + repo.replace("/", "--")
+    for leftover in (cache / folder / "blobs").glob("*.incomplete"):
+        lock = FileLock(cache / ".locks" / folder / f"{leftover.name.partition('.')[0]}.lock", timeout=0)
+        with contextlib.suppress(OSError), lock:  # a Timeout is an OSError
+            leftover.unlink()
 
 
 def _local(name: str) -> Path | None:
@@ -112,7 +179,8 @@ def _local(name: str) -> Path | None:
 
 
 def _listing(folder: Path) -> list[str]:
-    return [path.relative_to(folder).as_posix() for path in [*folder.glob("*"), *folder.glob("*/*")] if path.is_file()]
+    paths = [path for pattern in ("*", "*/*", "*/*/*") for path in folder.glob(pattern)]
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def _whole(source: Source) -> Source:
@@ -148,7 +216,7 @@ def _progress(repo: str, size: int, report: Report) -> Any:
 
 
 @contextlib.contextmanager
-def _explained(repo: str, revision: str | None) -> Iterator[None]:
+def explained(repo: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError:

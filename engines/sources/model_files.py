@@ -22,6 +22,37 @@ SMALL_FILES = re.compile(
 )
 
 
+def has_tokenizer(files: Collection[str]) -> bool:
+    return any(
+        re.fullmatch(r"(tokenizer|vocab|tekken)\.json|vocab\.txt|[^/]*\.(model|tiktoken)", name) for name in files
+    )
+
+
+def small_files(files: Collection[str], *, code: bool) -> list[str]:
+    return sorted(name for name in files if SMALL_FILES.fullmatch(name) or (code and name.endswith(".py")))
+
+
+def inside(files: Collection[str], subfolder: str) -> list[str]:
+    prefix = f"{subfolder}/" if subfolder else ""
+    return [name.removeprefix(prefix) for name in files if name.startswith(prefix)]
+
+
+def _is_checkpoint(files: Collection[str]) -> bool:
+    return bool(weight_files(files)) and ("config.json" in files or "adapter_config.json" in files)
+
+
+def find_checkpoint(model: str, files: Collection[str]) -> str:
+    """The subfolder that holds the model, or "" if it lies at the top or there is none."""
+    if weight_files(files) or gguf_models(files):
+        return ""
+    folders = {name.rpartition("/")[0] for name in files if name.endswith("config.json")}
+    found = sorted((one for one in folders if _is_checkpoint(inside(files, one))), key=lambda one: (len(one), one))
+    if len(found) > 1:
+        choices = ", ".join(f"{model.rstrip('/')}/{folder}" for folder in found[-20:])
+        raise LoadError(f"{model} holds {len(found)} models: give --model one of {choices}.")
+    return found[0] if found else ""
+
+
 def all_shards(name: str) -> list[str]:
     """`name`, and its siblings if it is one of several shards."""
     if not (shard := SHARD.search(name)):
@@ -60,8 +91,7 @@ def choose_files(model: str, files: Collection[str], wanted: str | None, *, gguf
     if not weights or not has_config:
         missing = "weights (safetensors or GGUF)" if not weights else "config.json"
         raise LoadError(f"{model} holds no {missing}: name a model's own repo or folder with --model.")
-    extras = [name for name in files if SMALL_FILES.fullmatch(name) or (code and name.endswith(".py"))]
-    return weights + sorted(extras)
+    return weights + small_files(files, code=code)
 
 
 def _choose_gguf(model: str, files: Collection[str], ggufs: list[str], wanted: str | None) -> str:

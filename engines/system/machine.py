@@ -44,8 +44,15 @@ def free_memory() -> int:
     return max(0, min([psutil.virtual_memory().available, *left]))
 
 
-def require_memory(needed: float, model: str, free: int | None = None) -> None:
-    free = free_memory() if free is None else free
+def memory_for_weights() -> int:
+    """macOS counts little as free, and makes room by compressing other programs. Metal may use two thirds of it all."""
+    if sys.platform == "darwin":
+        return max(free_memory(), psutil.virtual_memory().total * 2 // 3)
+    return free_memory()
+
+
+def require_memory(needed: float, model: str) -> None:
+    free = memory_for_weights()
     if needed > free:
         raise LoadError(
             f"{model} needs at least {needed / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB is free: "
@@ -61,11 +68,15 @@ def is_zero_gpu() -> bool:
     return os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
 
 
+def has_gpu_driver() -> bool:
+    return bool(shutil.which("nvidia-smi") or shutil.which("rocm-smi"))
+
+
 def has_gpu() -> bool:
     """Torch takes seconds to import, so it is only asked where a driver is installed."""
     if is_zero_gpu():
         return True
-    if not (shutil.which("nvidia-smi") or shutil.which("rocm-smi")):
+    if not has_gpu_driver():
         return False
     import torch
 

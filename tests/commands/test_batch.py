@@ -1,11 +1,15 @@
+import contextlib
 import json
+from pathlib import Path
 
+import openpyxl
 import pytest
 
-from chatspace.commands.batch import run_batch
-from chatspace.commands.batch_input import read_rows
+from chatspace.commands.batch.files import read_rows
+from chatspace.commands.batch.run import run_batch
 from chatspace.settings import ModelSettings
 from engines.errors import EngineError, InvalidRequest
+from tests.fakes import assistant, system, user
 
 PROMPTS = ["Où est la gare, s'il vous plaît ?", 'Écris "été"; merci']
 QUOTED = '"Où est la gare, s\'il vous plaît ?"', '"Écris ""été""; merci"'
@@ -18,7 +22,7 @@ def run(source, **settings):
     return failed, [json.loads(line) for line in out.read_bytes().splitlines()]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -27,6 +31,12 @@ def run(source, **settings):
         ("a.csv", "id,prompt\n1,{}\n,\n2,{}\n".format(*QUOTED)),
         ("a.csv", f"sep=;\r\nMy questions;\r\n\r\n ID ; PROMPT \r\n1;{PROMPTS[0]}\r\n2;{QUOTED[1]}\r\n"),
         ("a.csv", "prompt\r{}\r{}\r".format(*PROMPTS)),
+        ("a.txt", "\n".join(json.dumps({"prompt": prompt}) for prompt in PROMPTS)),
+        ("a.json", json.dumps([{"prompt": prompt} for prompt in PROMPTS], indent=1)),
+        ("a.json", json.dumps(PROMPTS)),
+        ("a.csv", "Prompt\nid,prompt,system\n1,{},\n2,{},\n".format(*QUOTED)),
+        ("a.csv", "Prompt;;\n;;\nid;prompt;system\n1;{};\nid;prompt;system\n2;{};\n".format(*QUOTED)),
+        ("a.txt", "id\tprompt\n1\t{}\n2\t{}".format(*PROMPTS)),
         ("a.tsv", "prompt\tid\n{}\t1\n{}\t2".format(*PROMPTS)),
     ],
 )
@@ -41,8 +51,11 @@ def test_files_as_people_save_them_give_the_same_prompts(tmp_path, name, text, e
         ("a.csv", b"id,text\n1,a", "no column named prompt"),
         ("a.txt", b"\n\n", "no prompts"),
         ("a.txt", bytes(range(256)), "not a text file"),
-        ("a.json", b"[\n{}]", "not JSON Lines"),
-        ("a.xlsx", b"PK", "save its sheet as CSV"),
+        ("a.json", b"[\n{oops}]", "not valid JSON.*line 2"),
+        ("a.xlsx", b"PK", "not a workbook"),
+        ("a.rtf", b"Hello", "formatted document"),
+        ("a.txt", b"{\\rtf1 Hello}", "formatted document"),
+        ("a.csv", "prompt\nAdd ¼ cup.".encode("cp1252"), "save it as UTF-8.*the workbook itself"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_explained(tmp_path, name, data, words):
@@ -135,3 +148,98 @@ def test_a_fault_of_the_engine_ends_the_run_and_is_not_written_as_a_result(tmp_p
     with pytest.raises(EngineError):
         run(source)
     assert (tmp_path / "out.jsonl").read_bytes() == b""
+
+
+def test_a_workbook_is_read_as_it_is(tmp_path):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["Notes only"])
+    sheet = workbook.create_sheet("Questions")
+    for row in (["Prompt"], [], ["ID", "Prompt", "System prompt"], [1, "Bir şiir yaz.", "Be brief."], [], [2, 42]):
+        sheet.append(row)
+    workbook.save(tmp_path / "in.XLSX")
+    first, second = read_rows(tmp_path / "in.XLSX")
+    assert first.messages(None) == [system("Be brief."), user("Bir şiir yaz.")]
+    assert (second.line, second.fields["id"], second.messages(None)) == (6, "2", [user("42")])
+    workbook.copy_worksheet(sheet)
+    workbook.save(tmp_path / "in.XLSX")
+    with pytest.raises(InvalidRequest, match=r"several sheets \(Questions, Questions Copy\)"):
+        read_rows(tmp_path / "in.XLSX")
+
+
+def test_prompts_that_look_like_a_header_are_kept(tmp_path):
+    (source := tmp_path / "in.csv").write_text("prompt\nDefine this word:\nprompt\nWrite a poem, prompt\nThanks\n")
+    assert [row.fields["prompt"] for row in read_rows(source)] == source.read_text().splitlines()[1:]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id,prompt\n1,"Hello there\n2,Name a fruit\n3,Name a tree, or two\n4,A screen of 27"\n5,say fine\n',
+        'prompt;id\n"Hello there;q1\nName a fruit;q2\nName a tree;q3\nA screen of 27";q4\nsay fine;q5\n',
+    ],
+)
+def test_a_quote_that_swallows_rows_is_an_error_that_names_them(tmp_path, text):
+    (source := tmp_path / "in.csv").write_text(text)
+    failed, (joined, fine) = run(source)
+    assert failed == 1 and "lines 2 to 5" in joined["error"] and fine["reply"] == "fine"
+
+
+def test_a_prompt_of_several_lines_with_commas_is_one_prompt(tmp_path):
+    (source := tmp_path / "in.csv").write_text('id,prompt\n1,"Dear Ann,\nhow are you, then?\nYours, Bo"\n')
+    assert [row.messages(None)[0].text for row in read_rows(source)] == ["Dear Ann,\nhow are you, then?\nYours, Bo"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system_prompt": "S", "prompt": "Q\n\nx"},
+        {"system": "S", "instruction": "Q", "input": "x", "output": "The reference"},
+        {
+            "conversations": [
+                {"from": f, "value": v} for f, v in [("system", "S"), ("human", "Q\n\nx"), ("gpt", "The reference")]
+            ]
+        },
+        {"prompt": [system("S"), user("Q\n\nx")], "completion": [assistant("The reference")]},
+        {"prompt": "Q", "messages": [system("S"), user("Q\n\nx"), assistant("The reference")]},
+    ],
+)
+def test_a_training_row_is_asked_without_its_reference(tmp_path, row):
+    (source := tmp_path / "in.jsonl").write_text(json.dumps(row))
+    assert read_rows(source)[0].messages(None) == [system("S"), user("Q\n\nx")]
+
+
+def test_a_row_in_openais_batch_form_brings_its_own_settings(tmp_path):
+    body = {"model": "gpt", "messages": [user("say abcdef")], "max_tokens": 3}
+    rows = [{"custom_id": "a", "url": url, "body": body} for url in ("/v1/chat/completions", "/v1/embeddings")]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    _, (answered, refused) = run(source)
+    assert (answered["reply"], answered["input"]["custom_id"], answered["model"]) == ("abc", "a", "test/puppet")
+    assert "/v1/embeddings" in refused["error"]
+
+
+def test_results_of_the_first_release_are_resumed(tmp_path):
+    (source := tmp_path / "in.txt").write_text("say a\nsay b")
+    stored = Path(__file__).with_name("results-version-1.jsonl").read_bytes()
+    (tmp_path / "out.jsonl").write_bytes(stored)
+    assert [result["reply"] for result in run(source, seed=3)[1]] == ["a", "b"]
+    assert (tmp_path / "out.jsonl").read_bytes().startswith(stored)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changed", ["model.safetensors", "generation_config.json", "own.jinja", None])
+def test_old_answers_stand_only_while_all_that_decides_them_is_the_same(tmp_path, changed):
+    from tests.tiny_models import tiny_model
+
+    model = tiny_model(folder := tmp_path / "model")
+    (template := folder / "own.jinja").write_text("{{ messages[-1].content }}")
+    (source := tmp_path / "in.txt").write_text("a")
+    settings = ModelSettings(model=str(folder), engine="transformers", prompt_format=str(template), max_tokens=2)
+    run_batch(settings, source, out := tmp_path / "out.jsonl")
+    model.lm_head.weight.data *= 2 if changed == "model.safetensors" else 1
+    model.generation_config.update(
+        **{"do_sample": True, "temperature": 0.3} if changed == "generation_config.json" else {}
+    )
+    model.save_pretrained(folder)
+    template.write_text("{{ messages[-1].content }}" + (":" if changed == "own.jinja" else ""))
+    with pytest.raises(InvalidRequest, match="this model and these settings") if changed else contextlib.nullcontext():
+        assert run_batch(settings, source, out) == 0

@@ -1,11 +1,12 @@
 import json
+from pathlib import Path
 
 import pytest
 from huggingface_hub import SpaceCard
 
 from chatspace.chats.feedback import Feedback
 from chatspace.cli import main
-from chatspace.commands import deploy
+from chatspace.commands.deploy import run as deploy
 from engines.errors import LoadError
 from tests.stand_in_hub import Repo
 
@@ -13,6 +14,13 @@ from tests.stand_in_hub import Repo
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     monkeypatch.setattr(deploy, "SECONDS_TO_BEGIN", 0)
+    monkeypatch.setattr(deploy, "SECONDS_BETWEEN_CHECKS", 0)
+
+
+@pytest.fixture(autouse=True)
+def model(hub):
+    hub.repos["maker/model"] = Repo({"model.safetensors": b"weights", "config.json": b'{"dtype": "bfloat16"}'})
+    return hub.repos["maker/model"]
 
 
 def run(*flags):
@@ -56,11 +64,86 @@ def test_an_update_replaces_old_files_and_settings_and_keeps_the_password(hub):
     assert b"torch==2.13.0" in space.files["requirements.txt"]
 
 
-def test_an_update_can_leave_a_remote_server(hub):
+def test_an_update_can_leave_a_remote_server_and_its_key_never_goes_to_the_next(hub, monkeypatch):
+    monkeypatch.setenv("CHATSPACE_BASE_URL_KEY", "first")
     run("--base-url", "http://127.0.0.1:1/v1")
+    assert hub.repos["owner/demo"].secrets["CHATSPACE_BASE_URL_KEY"] == "first"
+    monkeypatch.delenv("CHATSPACE_BASE_URL_KEY")
+    run("--base-url", "http://127.0.0.1:2/v1")
     assert list(hub.repos["owner/demo"].secrets) == ["CHATSPACE_BASE_URL"]
     run()
     assert not hub.repos["owner/demo"].secrets
+
+
+def test_a_gated_model_needs_a_token_on_the_space(hub, model, monkeypatch):
+    model.gated = True
+    monkeypatch.setenv("HF_TOKEN", "hf_good")
+    with pytest.raises(SystemExit, match=r"gated.*--send-token"):
+        run()
+    assert "owner/demo" not in hub.repos
+    run("--send-token")
+    run()
+
+
+def test_a_model_or_an_adapters_base_that_outgrows_the_hardware_is_refused(hub, model):
+    model.sizes["model.safetensors"] = 60 * 10**9
+    adapter = {"adapter_model.safetensors": b"a", "adapter_config.json": b'{"base_model_name_or_path": "maker/model"}'}
+    hub.repos["tuner/adapter"] = Repo(adapter)
+    for flags in ([], ["--model", "tuner/adapter"]):
+        with pytest.raises(SystemExit, match="at least 30 GB of memory, and cpu-basic has 16"):
+            run(*flags)
+    run("--hardware", "a100-large")
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_success_means_that_the_model_has_loaded(hub):
+    statuses = [200, 503, 503]
+    hub.health = statuses.pop
+    run()
+    assert not statuses
+    hub.health = lambda: setattr(hub, "stage", "RUNTIME_ERROR") or 503
+    with pytest.raises(SystemExit, match=r"didn't start .RUNTIME_ERROR"):
+        run()
+
+
+OWN_ENGINE = """
+from pathlib import Path
+
+import hypothesis
+from chatspace import Engine
+from sibling import NAME
+
+class Mine(Engine):
+    def stream(self, prompt, sampling=None, *, visitor=None):
+        yield Path("data", NAME).read_text()
+"""
+
+
+@pytest.mark.slow
+def test_an_own_engine_is_tried_from_the_spaces_folder_before_it_is_sent(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("data").mkdir()
+    for name, text in {
+        "mine.py": OWN_ENGINE,
+        "sibling.py": "NAME = 'a.txt'",
+        "data/a.txt": "Hi",
+        "data/.env": "k",
+    }.items():
+        Path(name).write_text(text)
+    flags = ["--engine", "mine:Mine"]
+    for problem, remedy in [
+        ("add --requirement hypothesis", ["--requirement", "hypothesis>=6"]),
+        ("No module named 'sibling'.*--include", ["--include", "sibling.py"]),
+        ("data/a.txt.*--include", ["--include", "data"]),
+    ]:
+        with pytest.raises(SystemExit, match=problem):
+            run(*flags)
+        assert "owner/demo" not in hub.repos
+        flags += remedy
+    run(*flags)
+    files = hub.repos["owner/demo"].files
+    assert {"sibling.py", "data/a.txt"} < files.keys() and "data/.env" not in files
+    assert files["requirements.txt"].endswith(b"hypothesis>=6\n")
 
 
 def test_someone_elses_space_needs_force(hub):
@@ -100,17 +183,22 @@ def test_a_dry_run_sends_nothing_and_compiles_nothing(hub, tmp_path):
         (["--feedback", "f.jsonl"], "wiped"),
         (["--feedback", "a/b"], "token"),
         (["--hardware", "zero-a10g", "--engine", "fastcpu"], "ZeroGPU"),
+        (["--hardware", "t4-small", "--model", "maker/model-GGUF"], "GPU unused"),
+        (["--model", "maker/modle"], "check the spelling"),
+        (["--include", "../elsewhere"], "outside this folder"),
+        (["--include", "app.py"], "needs the name app.py"),
+        (["--requirement", "-e ."], "a package's name"),
     ],
 )
 def test_what_cannot_work_on_a_space_is_refused_before_one_is_made(hub, flags, words):
     with pytest.raises(SystemExit, match=words):
         run(*flags)
-    assert not hub.repos
+    assert "owner/demo" not in hub.repos
 
 
 def test_feedback_goes_to_a_private_dataset_and_never_a_public_one(hub):
     feedback = Feedback("owner/ratings")
-    feedback.save(rating="up")
+    feedback.save("192.0.2.1", rating="up")
     feedback.close()
     dataset = hub.repos["owner/ratings"]
     [saved] = map(json.loads, dataset.files.values())

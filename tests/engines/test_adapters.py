@@ -89,3 +89,41 @@ def test_a_four_bit_base_is_asked_to_be_replaced(tmp_path, hub, monkeypatch):
     (tmp_path / "base/config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
     with pytest.raises(LoadError, match="quantised upload"):
         chatspace.load(tmp_path / "adapter", base_model=str(tmp_path / "base"))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_adapter_that_trains_only_its_added_tokens_agrees_with_peft(tmp_path, tied):
+    tokenizer = byte_tokenizer()
+    model = tiny_model(tmp_path / "base", tie_word_embeddings=tied, vocab_size=len(tokenizer))
+    tokenizer.add_tokens(["<first>", "<second>"], special_tokens=False)
+    model.resize_token_embeddings(len(tokenizer))
+    added = tokenizer.convert_tokens_to_ids(["<first>", "<second>"])
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], trainable_token_indices=added)).eval()
+    for name, parameter in tuned.named_parameters():
+        if "lora_B" in name or "trainable_tokens_delta" in name:
+            parameter.data.normal_(0, 0.3)
+    tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    engine = chatspace.load(tmp_path / "adapter", base_model=str(tmp_path / "base"), precision="float32")
+    tokens = [5, *added, 7]
+    reply = engine.generate(tokens, Sampling(max_tokens=1, logprobs=True, top_logprobs=20, logit_bias={0: 100}))
+    expected = torch.tensor(logits_of(tuned, tokens)[-1]).log_softmax(0).topk(20).values.tolist()
+    assert [token.logprob for token in reply.logprobs[0].top] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("told_by", ["flag", "config", "folder", None])
+def test_a_checkpoint_without_a_tokenizer_borrows_one_or_says_so_before_packing(tmp_path, hub, told_by, caplog):
+    tiny_model(base := tmp_path / "run" if told_by == "folder" else tmp_path / "base")
+    hub.add_folder("maker/base", base)
+    (folder := tmp_path / "run/checkpoint-5").mkdir(parents=True)
+    (base / "model.safetensors").rename(folder / "model.safetensors")
+    named = {"_name_or_path": "maker/base"} if told_by == "config" else {}
+    (folder / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | named))
+    (folder / "chat_template.jinja").write_text("OWN {{ messages[-1].content }}")
+    if told_by is None:
+        with caplog.at_level("INFO"), pytest.raises(LoadError, match=r"has no tokenizer: .*--base-model\.$"):
+            chatspace.load(folder)
+        assert "Packing" not in caplog.text
+        return
+    engine = chatspace.load(folder, "transformers", **{"base_model": "maker/base"} if told_by == "flag" else {})
+    assert engine.render([user("hi")]).text == "OWN hi" and "model.safetensors" not in hub.downloads

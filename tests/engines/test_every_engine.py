@@ -148,15 +148,22 @@ def test_a_reply_can_be_continued(engine):
     assert engine.generate(chat, GREEDY).startswith(" Paris")
 
 
-def assert_alike(engine, reply, expected):
-    """Exactly on fastcpu. Other libraries' logits move with the batch, so there only the odds must be close."""
+def assert_alike(engine, prompt, reply):
+    """To a cold start: exactly on fastcpu. Other libraries' logits move with the batch, so there the odds must be
+    close. Where that tips a near tie, the rest is compared with a cold start from the token that was picked."""
+    expected = cold(engine, prompt, CLOSE)
+    assert len(reply.logprobs) == reply.completion_tokens - (reply.finish_reason == "stop") > 0
     if engine.name == "fastcpu":
         assert (reply, reply.logprobs) == (expected, expected.logprobs)
-    for ours, theirs in zip(reply.logprobs, expected.logprobs, strict=False):
-        assert math.exp(ours.logprob) == pytest.approx(math.exp(theirs.logprob), abs=0.15)
+    tokens, ahead = list(engine.render(prompt).tokens), list(expected.logprobs)
+    for ours in reply.logprobs:
+        theirs = ahead.pop(0)
+        odds = {other.data: math.exp(other.logprob) for other in theirs.top}
+        assert math.exp(ours.logprob) == pytest.approx(odds.get(ours.data), abs=0.1)
+        tokens.append(engine.vocabulary.pieces.index(ours.data))
         if ours.data != theirs.data:
-            assert ours.data in [other.data for other in theirs.top]
-            break
+            assert odds[theirs.data] - odds[ours.data] < 0.1
+            ahead = list(cold(engine, tokens, CLOSE).logprobs)
 
 
 CLOSE = Sampling(temperature=0, max_tokens=4, logprobs=True, top_logprobs=3)
@@ -165,10 +172,18 @@ CLOSE = Sampling(temperature=0, max_tokens=4, logprobs=True, top_logprobs=3)
 @local
 def test_eight_people_at_once_get_what_they_would_alone(engine):
     prompts = [f"{start}, {start + 1}," + " and" * (start % 3) for start in range(8)]
-    expected = [cold(engine, prompt, CLOSE) for prompt in prompts]
     with ThreadPoolExecutor(8) as pool:
-        for reply, alone in zip(pool.map(lambda prompt: cold(engine, prompt, CLOSE), prompts), expected, strict=True):
-            assert_alike(engine, reply, alone)
+        replies = list(pool.map(lambda prompt: cold(engine, prompt, CLOSE), prompts))
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_alike(engine, prompt, reply)
+
+
+@pytest.mark.parametrize("engine", ["llama-cpp"], indirect=True, scope="module")
+def test_the_comparison_notices_missing_odds_and_a_wrong_last_token(engine):
+    reply, other = (cold(engine, prompt, CLOSE) for prompt in ("1, 2,", "Once upon"))
+    for logprobs in ((), (*reply.logprobs[:-1], other.logprobs[-1])):
+        with pytest.raises(AssertionError):
+            assert_alike(engine, "1, 2,", reply.with_fields(logprobs=logprobs))
 
 
 @local
@@ -177,17 +192,16 @@ def test_a_next_turn_and_an_edit_reuse_the_cache_and_match_a_cold_start(engine):
     for question in ("And of Spain?", "And of Italy?"):
         warm = engine.generate([*turn, user(question)], CLOSE)
         assert warm.prompt_tokens - warm.cached_tokens < 16
-        assert_alike(engine, warm, cold(engine, [*turn, user(question)], CLOSE))
+        assert_alike(engine, [*turn, user(question)], warm)
 
 
 @local
 def test_stopping_and_sending_again_leaves_nothing_behind(engine):
-    expected = engine.generate("a b c", CLOSE)
     for number in range(20 if engine.name != "mlx" else 3):
         stream = engine.stream(STORY, seeded(number, max_tokens=200, logit_bias={2: -100}))
         next(reply for reply in stream if reply or number % 2)
         stream.close()
-        assert_alike(engine, engine.generate("a b c", CLOSE), expected)
+        assert_alike(engine, "a b c", engine.generate("a b c", CLOSE))
     assert until(lambda: not engine._scheduler.requests)
 
 

@@ -2,8 +2,10 @@ import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -15,9 +17,11 @@ from chatspace import LoadError, Visitor
 from engines.backends.fastcpu import backend as fastcpu
 from engines.backends.fastcpu import packing
 from engines.backends.fastcpu.backend import FastCpuBackend, mean_kl
+from engines.backends.fastcpu.compiling import BUILD, compile_in_background
 from engines.backends.fastcpu.memory import READY_BYTES, Pages
 from engines.options import EngineOptions
 from engines.runtime.backend import Feed
+from engines.sources.disk_cache import writable_folder
 from engines.sources.hub import fetch
 from tests.fakes import seeded, user
 from tests.tiny_models import logits_of, tiny_model
@@ -271,3 +275,50 @@ def test_the_models_own_defaults_lose_to_an_option_which_loses_to_a_request(tmp_
     assert (engine.defaults.temperature, engine.defaults.top_k) == (0.6, 1)
     assert engine.generate("a", chatspace.Sampling(max_tokens=5, logit_bias={9: 100})).completion_tokens == 5
     assert engine.generate("a", chatspace.Sampling(logit_bias={7: 100})).finish_reason == "stop"
+
+
+def zero_the_middle(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 : len(data) // 2 + 4096] = bytes(4096)
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("weights.bin", zero_the_middle),
+        ("embeddings.bin", zero_the_middle),
+        ("embeddings.bin", Path.unlink),
+        ("model.json", lambda path: path.write_bytes(b"")),
+        ("checksums.json", lambda path: path.write_bytes(b"{}")),
+    ],
+)
+def test_a_damaged_packed_model_is_made_again(tmp_path, packs_here, caplog, name, damage):
+    tiny_model(tmp_path)
+    expected = backend_logits(backend_for(tmp_path), TOKENS)
+    assert "damaged" not in caplog.text
+    damage(fastcpu.packed_folder(fetch(str(tmp_path), None, EngineOptions(), print), print) / name)
+    assert np.array_equal(backend_logits(backend_for(tmp_path), TOKENS), expected) and "damaged" in caplog.text
+
+
+def test_damaged_kernels_are_compiled_again():
+    compile_in_background().result()
+    for saved in writable_folder(f"kernels/{BUILD}").rglob("*.nbc"):
+        zero_the_middle(saved)
+    code = "from engines.backends.fastcpu.compiling import *; compile_in_background().result()"
+    logs = [subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr for _ in range(2)]
+    assert [b"damaged" in log for log in logs] == [True, False]
+
+
+def test_freed_pages_go_back_to_the_system():
+    pages, process = Pages(2, 64 * 200, 2**20), psutil.Process()
+    for length in range(1, 200):  # in turns, so that no slab belongs to one slot alone
+        for slot in (0, 1):
+            pages.resize(slot, 64 * length)
+            pages._held[slot][-1].fill(1)
+    before = process.memory_info().rss
+    pages.resize(0, 0)
+    while pages.prepare(0):
+        pass
+    assert before - process.memory_info().rss > 100 * 2**20
+    assert all(page.all() for page in pages._held[1])

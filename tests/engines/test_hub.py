@@ -1,7 +1,9 @@
 import contextlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from huggingface_hub import constants, hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
@@ -79,6 +81,58 @@ def test_one_gguf_model_is_fetched_with_all_its_shards(hub, model, files):
     assert sorted(hub.downloads) == files
 
 
+def inside(folder, files=NEEDED):
+    return {f"{folder}/{name}": data for name, data in files.items()}
+
+
+@pytest.mark.parametrize("model", ["a/run", "a/run/final", "https://huggingface.co/a/run/tree/main/final", "local"])
+def test_a_model_in_a_subfolder_is_found(hub, tmp_path, model):
+    files = {"README.md": b"", **inside("final")}
+    hub.repos["a/run"] = Repo(files)
+    (tmp_path / "run/final").mkdir(parents=True)
+    for name, data in files.items():
+        (tmp_path / "run" / name).write_bytes(data)
+    for _ in range(2):
+        source = get(str(tmp_path / "run") if model == "local" else model)
+        assert source.folder.name == "final" and sorted(source.files) == sorted(NEEDED)
+
+
+def test_several_models_in_subfolders_are_listed_and_only_the_chosen_one_is_fetched(hub):
+    bare = {name: NEEDED[name] for name in ("model.safetensors", "config.json")}
+    hub.repos["a/run"] = Repo(
+        {"tokenizer.json": b"{  }", **inside("checkpoint-10", bare), **inside("checkpoint-5", bare)}
+    )
+    with pytest.raises(LoadError, match="a/run/checkpoint-5, a/run/checkpoint-10"):
+        get("a/run")
+    with pytest.raises(LoadError, match="no folder checkpoint-6"):
+        get("a/run/checkpoint-6")
+    source = get("a/run/checkpoint-5")
+    assert sorted(hub.downloads) == [*sorted(inside("checkpoint-5", bare)), "tokenizer.json"]
+    assert source.tokenizer.folder == source.folder.parent
+
+
+def test_what_a_killed_download_left_is_removed_and_one_under_way_is_not(hub, tmp_path):
+    hub.repos["a/model"] = Repo(NEEDED)
+    get("a/model")
+    killed, running = (
+        tmp_path / f"hub-cache/models--a--model/blobs/{etag}.1234abcd.incomplete" for etag in ("aa", "bb")
+    )
+    killed.touch(), running.touch()
+    with FileLock(tmp_path / "hub-cache/.locks/models--a--model/bb.lock"):
+        get("a/model")
+    assert (killed.exists(), running.exists()) == (False, True)
+
+
+def test_a_busy_mac_makes_room_for_a_model_that_fits(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16 * 2**30, available=4 * 2**30))
+    with pytest.raises(LoadError, match=r"needs at least 8.0 GB"):
+        machine.require_memory(8e9, "a/model")
+    monkeypatch.setattr("sys.platform", "darwin")
+    machine.require_memory(8e9, "a/model")
+    with pytest.raises(LoadError, match=r"needs at least 14.0 GB"):
+        machine.require_memory(14e9, "a/model")
+
+
 def test_a_gated_model_needs_the_token(hub, monkeypatch):
     hub.repos["a/gated"] = Repo(NEEDED, gated=True)
     with pytest.raises(LoadError, match=r"gated.*HF_TOKEN"):
@@ -139,7 +193,7 @@ def test_a_folder_that_is_not_a_whole_model_is_explained(tmp_path, files, words)
     st.lists(st.sampled_from(["a", "/", ":", ".gguf", "Q4_0", "(", "[", "hf.co/", "blob/main/", " ", "*"])).map("".join)
 )
 def test_any_name_gives_files_of_the_repo_or_a_worded_error(name):
-    repo, wanted = split_name(name)
+    repo, wanted, _ = split_name(name)
     with contextlib.suppress(LoadError):
         assert set(choose_files(repo, GGUFS, wanted, gguf=False, code=False)) <= set(GGUFS)
 

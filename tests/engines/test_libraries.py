@@ -12,6 +12,7 @@ import transformers
 import chatspace
 from benchmarks.models import checkpoint, write_gguf
 from chatspace import LoadError, Sampling, Visitor
+from engines.backends.transformers.model import load_model
 from engines.backends.transformers.passes import Packed
 from engines.options import EngineOptions
 from engines.runtime.backend import Feed
@@ -102,6 +103,24 @@ def test_each_option_picks_transformers_and_takes_effect(options, small_model):
     else:
         assert mlp._compiled_call_impl
     assert "Paris" in engine.generate([user("What is the capital of France?")], Sampling(temperature=0, max_tokens=9))
+
+
+def test_on_zero_gpu_a_quantised_model_goes_to_the_gpu_without_a_pass_on_the_cpu(tmp_path, monkeypatch):
+    """A pass would repack its weights for the CPU. With no GPU here, it is only asked for."""
+    asked, passes = [], []
+
+    def load_here(source, options, device, device_map):
+        asked.append(device_map)
+        model, precision = load_model(source, options, device, "cpu")
+        model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
+        return model, precision
+
+    tiny_model(tmp_path)
+    monkeypatch.setattr("engines.backends.transformers.backend.is_zero_gpu", lambda: True)
+    monkeypatch.setattr("engines.backends.transformers.backend.load_model", load_here)
+    engine = chatspace.load(tmp_path, quantize="bnb.nf4")
+    assert (asked, passes) == (["cuda"], [])
+    assert engine.generate(FIRST, GREEDY) and passes
 
 
 def test_gptq_says_how_to_get_a_checkpoint(small_model):

@@ -14,7 +14,7 @@ from chatspace import ChatspaceError, Engine, LoadError
 from engines import loading
 from engines.options import EngineOptions
 from engines.sources.disk_cache import cached_folder
-from engines.sources.hub import Source
+from engines.sources.source import Source
 from engines.system import machine
 from tests.fakes import puppet, until, user
 

@@ -7,10 +7,12 @@ from playwright.sync_api import expect
 
 from benchmarks.models import SMALL
 from benchmarks.servers import chatspace
-from chatspace import Engine, Sampling
+from chatspace import Engine, Sampling, load
+from tests.engines.stand_in_servers import Server
 from tests.fakes import puppet, until
 from tests.page.test_handlers import pdf
 from tests.servers import idle, serving_app
+from tests.stand_in_hub import serving
 
 pytestmark = pytest.mark.slow
 
@@ -104,6 +106,10 @@ def test_formulas_prices_and_code(tab):
 
 def test_reasoning_streams_into_a_fold_and_has_a_switch(thinking_tab):
     tab = thinking_tab
+    tab.send("say 3")  # this template has it off by default
+    expect(tab.replies).to_have_text("3")
+    tab.press("New chat")
+    tab.choose("Thinking")
     tab.start("count")
     expect(tab["#live details[open]"]).to_contain_text("1 2 3")
     tab.page.keyboard.press("Escape")
@@ -252,6 +258,23 @@ def test_controls_that_an_engine_cannot_honour_are_hidden(visit):
         tab.send("hi")
         expect(tab.replies).to_have_text("at 1.25")
         expect(tab["[data-do=prompt]"]).to_have_count(0)
+        tab.page.close()
+
+
+def test_a_slider_shows_no_value_that_a_remote_server_would_not_use(visit):
+    upstream = Server("llama-server")
+    with serving(upstream.app) as url, serving_app(load(base_url=f"{url}/v1", top_p=0.5)) as server:
+        tab = visit(server.url)
+        tab.send("say hi")
+        tab.panel("settings")
+        for name, shown in {"top-p": "0.5", "top-k": "", "min-p": "", "temperature": ""}.items():
+            expect(tab[f"#{name} input[type=number]"]).to_have_value(shown)
+        assert (
+            upstream.body["top_p"] == 0.5 and not {"top_k", "min_p", "temperature", "max_tokens"} & upstream.body.keys()
+        )
+        tab.set("#top-k", 0)
+        tab.send("say hi")
+        assert upstream.body["top_k"] == 0
         tab.page.close()
 
 

@@ -26,6 +26,7 @@ def test_enter_sends_but_not_with_shift_or_while_composing(tab):
 
 def test_on_a_phone_a_notice_shows_above_the_open_list_of_chats(visit):
     tab = visit(**PHONE)
+    tab.expected_errors = "status of 400"
     tab.panel("chats")
     tab.give_file("#import-file", "chat.md", b"# A chat")
     expect(tab["#notice"]).to_contain_text("pick a JSON export")

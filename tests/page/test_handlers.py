@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import io
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pypdf
@@ -10,15 +11,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
-from chatspace.chats.records import ChatRecord, Node, export, read_chats
+from chatspace.chats.importing import chat_from_messages, read_chats
+from chatspace.chats.records import ChatRecord, Node, export
 from chatspace.service import Service
 from chatspace.settings import Settings
 from chatspace.ui.actions import Action, apply
 from chatspace.ui.attachments import read_attachment
 from chatspace.ui.handlers import Asked, Handlers
+from chatspace.ui.patches import patch
 from engines.contract import Visitor
 from engines.errors import InvalidRequest
-from tests.fakes import assistant, puppet, system, user
+from engines.parts import Reasoning, Text
+from tests.fakes import THINKING, assistant, puppet, system, user
 
 DOS = ["send", "retry", "edit", "continue", "pick", "undo", "branch", "keep"]
 
@@ -31,7 +35,7 @@ def test_whatever_a_visitor_does_the_chat_stays_a_tree_and_loses_nothing(steps):
         node = chat.nodes[pick % len(chat.nodes)].id if chat.nodes else None
         with contextlib.suppress(InvalidRequest):
             for reply in apply(Action(do=do, node=node, text=f"t{number}"), chat, lambda _, mode=mode: {"mode": mode}):
-                reply.text, reply.tokens = reply.text + "r", [(reply.text + "r", -1, [])]
+                reply.parts, reply.tokens = [Text(reply.text + "r")], [(reply.text + "r", -1, [])]
         assert all(chat.node(node_id).text.startswith(text) for node_id, text in before.items())
         roles = [node.role for node in chat.path(chat.head)]
         assert roles == ["user", "assistant"] * (len(roles) // 2)
@@ -39,27 +43,48 @@ def test_whatever_a_visitor_does_the_chat_stays_a_tree_and_loses_nothing(steps):
 
 
 def views(chat, engine=None, stop_first=False, settings=None, **action):
-    handlers = Handlers(Service(Settings(**settings or {}), engine or puppet()))
-    if stop_first:
-        handlers.stop("a")
+    service = Service(Settings(**settings or {}), engine or puppet())
+    handlers, asked = Handlers(service), Asked(id="a" * 32, visitor="v", chat=chat, action=action)
 
     async def collect():
-        return [view async for view in handlers.act(Asked(id="a", visitor="v", chat=chat, action=action), Visitor())]
+        if stop_first:
+            handlers.runs.cancel(asked.key)
+        run = handlers.start(asked, Visitor(), service.memory.hold(""))
+        return [view async for view in handlers.views(run) if "nodes" in view or view["done"]]
 
     return asyncio.run(collect())
 
 
-def test_an_update_carries_nothing_of_the_history():
-    chat = ChatRecord.from_messages([user("an old question"), assistant("an old answer")] * 100)
-    chat.title, chat.settings = "A title", {"max_tokens": 150}
+def last_node(views):
+    return Node.model_validate(views[-1]["nodes"][-1])
+
+
+def test_an_update_carries_nothing_of_the_history_and_only_the_new_words():
+    chat = chat_from_messages([user("an old question"), assistant("an old answer")] * 100)
+    chat.title, chat.settings = "A title", {"max_tokens": 200}
     first, *updates, last = views(chat, do="send", text="count")
-    assert len(first.history) == 201 and len(last.history) == 202 and len(updates) > 2
-    assert not any("old" in repr(view) for view in updates)
+    assert len(first["history"]) == 201 and len(last["history"]) == 202 and len(updates) > 2
+    assert not any("old" in repr(patch(*pair)) for pair in pairwise([first, *updates]))
+    assert patch(*updates[-2:])["at"]["nodes"]["at"][1]["at"]["parts"]["at"][0]["at"]["text"].keys() == {"append"}
 
 
 def test_a_stop_that_overtakes_its_message_still_stops_it():
-    reply = views(ChatRecord(), stop_first=True, do="send", text="count")[-1].news["nodes"][-1]
-    assert reply["ended"] == "stopped" and len(reply["text"]) < 500
+    reply = last_node(views(ChatRecord(), stop_first=True, do="send", text="count"))
+    assert reply.ended == "stopped" and len(reply.text) < 500
+
+
+def test_a_reply_that_runs_out_while_thinking_says_so_and_goes_on_from_there():
+    engine, chat = puppet(template=THINKING), ChatRecord(settings={"max_tokens": 4, "thinking": True})
+    assert "still thinking" in str(views(chat, engine, do="send", text="say hmm so</think>4")[-1]["history"])
+    chat.settings["max_tokens"] = 99
+    assert last_node(views(chat, engine, do="continue", node=chat.head)).parts == [Reasoning("hmm so"), Text("4")]
+
+
+def test_a_chat_past_a_limit_is_refused_in_words():
+    with pytest.raises(InvalidRequest, match="150,000 messages, and the limit is 10,000"):
+        ChatRecord.model_validate({"nodes": [{"role": "user"}] * 150_000})
+    [view] = views(chat_from_messages([user("x" * 4_000_001)]), do="show")
+    assert "too long to show" in view["error"]
 
 
 def test_a_continued_reply_counts_all_its_tokens_once():
@@ -84,10 +109,15 @@ def test_a_locked_demo_ignores_the_browsers_settings():
     engine, chosen = puppet(system_prompt="The owner's."), {"system": "Mine.", "mode": "Completion", "max_tokens": 1}
     chat = ChatRecord(settings=chosen)
     reply = chat.add(
-        Node(parent=chat.add(Node(role="user", text="hi")).id, role="assistant", text="You", settings=chosen)
+        Node(
+            parent=chat.add(Node(role="user", parts=[Text("hi")])).id,
+            role="assistant",
+            parts=[Text("You")],
+            settings=chosen,
+        )
     )
     for action in ({"do": "continue", "node": reply.id}, {"do": "send", "text": "hi"}):
-        assert views(chat, engine, settings={"lock": True}, **action)[-1].news["nodes"][-1]["text"] == "You said: hi"
+        assert last_node(views(chat, engine, settings={"lock": True}, **action)).text == "You said: hi"
         assert engine.backend.seen.startswith("<|im_start|>system\nThe owner's.")
 
 
@@ -96,12 +126,34 @@ def test_a_locked_demo_ignores_the_browsers_settings():
 )
 def test_a_bad_setting_refuses_the_message(chosen, words):
     [view] = views(ChatRecord(settings=chosen), do="send", text="hi")
-    assert "nodes" not in view.news and words in view.news["error"]
+    assert "nodes" not in view and words in view["error"]
 
 
-def test_a_chat_stored_in_format_1_opens_whole():
-    stored = json.loads(Path(__file__).with_name("chats-version-1.json").read_text(encoding="utf-8"))
-    assert export(read_chats(stored)) == stored
+def stored(version):
+    return json.loads(Path(__file__).with_name(f"chats-version-{version}.json").read_text(encoding="utf-8"))
+
+
+def test_a_chat_stored_in_any_format_opens_whole():
+    assert export(read_chats(stored(1)))["chats"] == stored(2)["chats"][:1]
+    assert export(read_chats(stored(2))) == stored(2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "parts", "beginning"),
+    [
+        (
+            {"text": "<think>\nhm, so\n</think>\n\nYes", "begun": 10},
+            [Reasoning("hm, so"), Text("Yes")],
+            [Reasoning("hm")],
+        ),
+        ({"text": "<|channel|>analysis<|message|>hm "}, [Reasoning("hm ")], []),
+        ({"text": "<think>a</think>", "settings": {"mode": "Completion"}}, [Text("<think>a</think>")], []),
+        ({"text": " <think>a", "role": "user"}, [Text(" <think>a")], []),
+    ],
+)
+def test_a_text_of_format_1_becomes_parts(fields, parts, beginning):
+    [node] = ChatRecord.model_validate({"version": 1, "nodes": [{"role": "assistant", **fields}]}).nodes
+    assert (node.parts, node.beginning()) == (parts, beginning)
 
 
 def test_a_list_of_messages_is_imported():
@@ -111,7 +163,7 @@ def test_a_list_of_messages_is_imported():
 
 def test_a_file_from_a_newer_release_says_so():
     with pytest.raises(InvalidRequest, match="newer chatspace"):
-        read_chats({"format": "chatspace-chats", "version": 2, "chats": []})
+        read_chats({"format": "chatspace-chats", "version": 3, "chats": []})
 
 
 WORDS = st.sampled_from(
@@ -141,10 +193,23 @@ def pdf(text, password=None):
     return out.getvalue()
 
 
+def slow_pdf():
+    """A few kilobytes that take minutes to read."""
+    writer = pypdf.PdfWriter(clone_from=io.BytesIO(pdf("Hello")))
+    contents = pypdf.generic.ContentStream(None, writer)
+    contents.set_data(b"BT 1 0 Td ET " * 100_000)
+    writer.pages[0].replace_contents(contents)
+    writer.pages[0].compress_content_streams()
+    for _ in range(50):
+        writer.add_page(writer.pages[0])
+    writer.write(out := io.BytesIO())
+    return out.getvalue()
+
+
 def test_a_pdf_that_takes_too_long_is_given_up(monkeypatch):
-    monkeypatch.setattr("chatspace.limits.PDF_SECONDS", 0.001)
+    monkeypatch.setattr("chatspace.limits.PDF_SECONDS", 0.3)
     with pytest.raises(InvalidRequest, match="longer than the limit"):
-        read_attachment("a.pdf", pdf("Hello"), puppet())
+        read_attachment("a.pdf", slow_pdf(), puppet())
 
 
 def test_attachments_are_read_with_their_cost():

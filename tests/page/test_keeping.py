@@ -1,14 +1,16 @@
 import json
 import re
 import sys
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
 from benchmarks.servers import free_port, running
-from chatspace.chats.records import ChatRecord, Node, export
+from chatspace.chats.importing import chat_from_messages
+from chatspace.chats.records import Node, export
+from engines.parts import Text
 from tests.fakes import assistant, system, until, user
+from tests.page.test_handlers import stored
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +70,7 @@ def test_a_reload_keeps_the_part_received_and_the_draft(tab):
     tab.reload()
     expect(tab.replies).to_contain_text("30 31")
     expect(tab.box).to_have_value("half a thought")
-    expect(tab[".ending"]).to_contain_text("Cut off")
+    expect(tab[".ending"]).to_contain_text("Stopped")
 
 
 def test_a_killed_server_loses_neither_the_reply_nor_the_typed_message(visit):
@@ -80,8 +82,9 @@ def test_a_killed_server_loses_neither_the_reply_nor_the_typed_message(visit):
         tab.start("count")
         expect(tab["#live"]).to_contain_text("10 11")
         server.process.kill()
-        expect(tab["#notice"]).to_contain_text("connection was lost")
+        expect(tab["#connection"]).to_contain_text("Reconnecting")
     with running([*command, "--port", port], port=port):
+        expect(tab["#notice"]).to_contain_text("connection was lost")
         tab.press("Continue")
         expect(tab.replies).to_have_text(re.compile("^1 2 3 .* 10 11 12 .* 180 181 "))
     tab.box.fill("are you there?")
@@ -107,10 +110,9 @@ def test_a_full_or_blocked_store_is_reported_and_chatting_goes_on(visit, script,
 
 
 def test_chats_move_whole_to_another_browser(tab, visit):
-    stored = json.loads(Path(__file__).with_name("chats-version-1.json").read_text(encoding="utf-8"))
-    tab.give_file("#import-file", "chats.json", stored)
+    tab.give_file("#import-file", "chats.json", json.dumps(stored(1)).encode("utf-16"))
     expect(tab.replies).to_have_text("Ferries.")
-    assert json.loads(tab.download("Export as JSON")) == stored
+    assert json.loads(tab.download("Export as JSON")) == stored(2) | {"chats": stored(2)["chats"][:1]}
     assert tab.download("Export as Markdown").decode().endswith("Sum it up.\n\n## Assistant\n\nFerries.\n")
     tab.give_file("#import-file", "messages.json", [system("S"), user("Question"), assistant("Answer")])
     expect(tab.replies).to_have_text("Answer")
@@ -122,11 +124,37 @@ def test_chats_move_whole_to_another_browser(tab, visit):
     assert json.loads(other.download("Export all")) == json.loads(everything)
 
 
+AS_THE_FIRST_RELEASE_LEFT_IT = """(chat) => new Promise((resolve) => {
+    const request = indexedDB.open("chatspace", 1);
+    request.onupgradeneeded = () =>
+        request.result.createObjectStore("chats", { keyPath: "id" }).createIndex("listing", ["updated", "title"]);
+    request.onsuccess = () => (request.result.transaction("chats", "readwrite").objectStore("chats").put(chat).onsuccess = resolve);
+})"""
+
+
+@pytest.mark.parametrize("first", ["open", "import"])
+def test_a_chat_that_the_first_release_left_in_the_browser_opens_whole(visit, server, first):
+    tab = visit(f"{server.url}/health", wait=False)
+    tab.expected_errors = "status of 404"
+    tab.page.evaluate(AS_THE_FIRST_RELEASE_LEFT_IT, stored(1)["chats"][0])
+    tab.page.goto(server.url)
+    tab.ready().panel("chats")
+    tab["#search"].fill("late.")
+    expect(titles(tab)).to_have_text(["Café 🦙"])
+    titles(tab).click() if first == "open" else tab.give_file("#import-file", "backup.json", stored(1))
+    expect(tab.replies).to_have_text("Ferries.")
+    assert json.loads(tab.download("Export all"))["chats"] == stored(2)["chats"][:1]
+    tab.press("Previous version")
+    expect(tab["#history details > div"]).to_have_text("hm")
+    tab.send("again")
+    assert "Ferries run late." in server.service.engine.backend.seen
+
+
 def test_a_newer_export_of_a_chat_shows_its_new_turns(tab):
-    chat = ChatRecord.from_messages([user("one"), assistant("1")])
+    chat = chat_from_messages([user("one"), assistant("1")])
     tab.give_file("#import-file", "old.json", export([chat]))
     expect(tab.questions).to_have_text(["one"])
-    chat.add(Node(parent=chat.head, role="user", text="two"))
+    chat.add(Node(parent=chat.head, role="user", parts=[Text("two")]))
     chat.updated += 1
     tab.give_file("#import-file", "new.json", export([chat]))
     expect(tab.questions).to_have_text(["one", "two"])
@@ -134,13 +162,13 @@ def test_a_newer_export_of_a_chat_shows_its_new_turns(tab):
 
 def test_a_bad_file_changes_nothing(tab):
     tab.expected_errors = "status of 400"
-    damaged = export([ChatRecord.from_messages([user("fine")]) for _ in range(2)])
+    damaged = export([chat_from_messages([user("fine")]) for _ in range(2)])
     damaged["chats"][1]["head"] = "nowhere"
     for data, words in [
         (b"{oops", "not valid JSON"),
         (damaged, "damaged"),
         ({"a": 1}, "neither"),
-        ("[]".encode("utf-16"), "UTF-8"),
+        ('["é"]'.encode("cp1252"), "UTF-8"),
     ]:
         tab.give_file("#import-file", "bad.json", data)
         expect(tab["#notice"]).to_contain_text(words)

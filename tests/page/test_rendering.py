@@ -10,6 +10,8 @@ from chatspace.chats.records import Attachment, ChatRecord, Node
 from chatspace.ui.markdown import DISPLAY, INLINE, Growing, render
 from chatspace.ui.tokens import tokens_of
 from chatspace.ui.transcript import Transcript
+from engines.parsing.parser import parts_of
+from engines.parts import Text, ToolCall
 from engines.reply import TokenLogprob
 
 HOSTILE = [
@@ -67,10 +69,14 @@ class Checker(HTMLParser):
 @given(texts, st.booleans())
 def test_no_text_becomes_markup_anywhere_in_a_chat(text, token_view):
     chat = ChatRecord()
-    question = chat.add(Node(role="user", text=text, files=[Attachment(name=text, text="x")]))
-    reply = chat.add(Node(role="assistant", parent=question.id, text=text, tokens=[(text, -1, [])]))
+    question = chat.add(Node(role="user", parts=[Text(text)], files=[Attachment(name=text, text="x")]))
+    reply = chat.add(
+        Node(
+            role="assistant", parent=question.id, parts=[*parts_of(text), ToolCall(text, text)], tokens=[(text, -1, [])]
+        )
+    )
     transcript = Transcript(chat, "visitor", {"render", "rate"}, token_view)
-    for message in [*transcript.history(chat.head), *transcript.live(reply, text, text), *transcript.side(reply, "A")]:
+    for message in [*transcript.history(chat.head), *transcript.live(reply, text), *transcript.side(reply, "A")]:
         for part in message["content"]:
             Checker().feed(part["text"])
 
@@ -116,6 +122,18 @@ def test_a_formula_is_marked_for_typesetting_but_not_in_code(text, mark):
 def test_a_wide_table_head_over_many_lines_does_not_blow_up():
     text = ("|a" * 300 + "|\n" + "|-" * 300 + "|\n" + "x\n" * 200 + "\n") * 10
     assert len(render(text)) < 10 * len(text) and "<td>x</td>" in render("|a|b|\n|-|-|\nx")
+
+
+@pytest.mark.parametrize("opener", ["\\[", "\\(", "$$"])
+def test_a_formula_of_many_rows_is_drawn_before_it_is_closed(opener):
+    rows = "1 \\times 2 &= 2 \\\\\n" * 80
+    assert visible(render(opener + rows)).count("= 2") == 80
+
+
+def test_code_that_its_lexer_is_slow_on_stays_plain_and_whole():
+    code = "int a" + "\n" * 15_000 + "("
+    assert "<span class=" not in render(f"```c\n{code}\n```") and code in render(f"```c\n{code}\n```")
+    assert '<span class="kt">int</span>' in render("```c\nint a;\n```")
 
 
 def test_tokens_line_up_with_the_text():

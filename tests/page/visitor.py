@@ -15,9 +15,12 @@ class Tab:
         self.expected_errors = "(?!)"
         self._errors = []
         page.set_default_timeout(15_000)
-        page.on("console", lambda message: message.type == "error" and self._errors.append(message.text))
+        page.on("console", lambda message: message.type == "error" and self._note(message))
         page.on("pageerror", lambda error: self._errors.append(str(error)))
         page.on("request", self._check_host)
+
+    def _note(self, message):
+        self._errors.append(f"{message.text} {message.location['url']}")
 
     def _check_host(self, request):
         if request.url.startswith("http") and urlsplit(request.url).hostname not in ("127.0.0.1", "localhost"):

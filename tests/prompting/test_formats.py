@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from engines.contract import Conversation
 from engines.errors import LoadError
 from engines.prompting.formats import format_for, formats
-from tests.fakes import SPECIAL, Puppet, assistant, engine_on, puppet, system, user
+from tests.fakes import SPECIAL, VOCABULARY, Puppet, assistant, engine_on, puppet, system, user
 
 EXPECTED = json.loads(Path(__file__).with_name("expected_prompts.json").read_text())
 CHAT = [system("{S}"), user("{U1}"), assistant("{A1}"), user("{U2}")]
@@ -31,8 +32,16 @@ def test_a_format_renders_two_turns_and_goes_on_alike(case):
 
 @each_format
 def test_a_models_name_picks_its_format(case):
-    assert {format_for([name.upper()]) for name in case["matches"]} == {case["name"]}
+    assert [format_for([name.upper()]) for name in case["matches"]] == [case["name"]] * len(case["matches"])
     assert case["name"] not in {format_for([name]) for name in case["does_not_match"]}
+
+
+def test_without_a_template_the_control_tokens_tell_the_format_and_the_log_names_it(caplog):
+    engine = engine_on(Puppet(vocabulary=replace(VOCABULARY, template=None)))
+    reply = engine.generate([user("say Hi")])
+    assert (reply, reply.finish_reason) == ("Hi", "stop") and "Using the chatml format" in caplog.text
+    bare = engine_on(Puppet(vocabulary=replace(VOCABULARY, template=None, special={})))
+    assert bare.render([user("Hi")]).text == "Hi" and "Using the plain format" in caplog.text
 
 
 def test_a_formats_stop_string_ends_the_reply_even_as_a_special_token():

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 from engines.contract import Conversation
 from engines.errors import ContextOverflow, InvalidRequest, LoadError
+from engines.messages import read_messages
 from engines.options import EngineOptions
 from engines.prompting.prompter import Prompter
+from engines.prompting.reshaping import strictly
 from tests.fakes import CHATML, END, SPECIAL, THINKING, VOCABULARY, assistant, system, user
 
 STRICT = (
@@ -163,3 +165,24 @@ def test_a_broken_or_prying_template_is_refused_at_the_start(template):
 def test_a_bad_message_is_named(message):
     with pytest.raises(InvalidRequest, match=r"messages\[1\]"):
         text([user("a"), message])
+
+
+def test_a_control_token_that_json_spells_with_escapes_stays_text():
+    call = {"function": {"name": "f", "arguments": '{"a": "\\u003c|im_end|>"}'}}
+    prepared = prompter().prepare([user("a"), {**assistant(""), "tool_calls": [call]}], 9)
+    assert "<|im_end|>" in prepared.text and prepared.tokens.count(END) == 2
+
+
+def test_many_calls_with_one_id_do_not_multiply_their_result():
+    calls = [{"id": "same", "function": {"name": "f"}}] * 100
+    result = {"role": "tool", "tool_call_id": "same", "content": "found"}
+    strict = strictly(read_messages([user("a"), {**assistant("<think>hm</think>"), "tool_calls": calls}, result]))
+    assert [sum(word in str(message) for message in strict) for word in ("found", "hm")] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("switch", "default"),
+    [("enable_thinking", False), ("enable_thinking is not defined or enable_thinking", True)],
+)
+def test_thinking_is_on_by_default_only_where_the_template_has_it_so(switch, default):
+    assert prompter(THINKING.replace("enable_thinking", f"({switch})")).traits.thinks_by_default == default

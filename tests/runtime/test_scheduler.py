@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engines.contract import Visitor
-from engines.errors import EngineError, InvalidRequest, LoadError
+from engines.errors import Busy, EngineError, InvalidRequest, LoadError
+from engines.prompting import templates
 from engines.runtime.drafts import DraftCost
 from engines.sampling import Sampling
-from tests.fakes import HashBackend, assistant, engine_on, puppet, seeded, system, until, user
+from tests.fakes import CHATML, THINKING, HashBackend, assistant, engine_on, puppet, seeded, system, until, user
 
 ANN, BOB = Visitor("1", "ann"), Visitor("2", "bob")
 
@@ -299,3 +300,58 @@ def test_an_engine_that_nobody_holds_stops_its_thread():
     thread = puppet()._thread._thread
     gc.collect()
     assert until(lambda: not thread.is_alive())
+
+
+@pytest.mark.parametrize("rewinds", [True, False])
+def test_an_anonymous_visitor_learns_nothing_from_a_guess_that_is_partly_right(rewinds):
+    anyone, secret = Visitor("1", "a service", anonymous=True), [system("Rules."), user("My PIN is 4821.")]
+
+    def cached(guess):
+        engine = inline(rewinds_freely=rewinds)
+        reply = engine.generate(secret, seeded(), visitor=anyone)
+        answer = engine.generate(guess(reply), seeded(), visitor=anyone)
+        assert answer == alone(guess(reply), seeded())
+        return answer.cached_tokens
+
+    guesses = [[secret[0], user(f"My PIN is {digits}")] for digits in ("0", "4", "48", "482", "4821")]
+    assert len({cached(lambda _, guess=guess: guess) for guess in guesses}) == 1
+    assert len({cached(lambda reply, n=n: [*secret, assistant(reply[:n]), user("more")]) for n in (1, 5, 20)}) == 1
+    assert cached(lambda reply: [*secret, assistant(reply), user("more")]) > (70 if rewinds else 30)
+
+
+def test_the_system_prompt_is_still_shared_after_the_templates_date_has_changed(monkeypatch):
+    today = ["Monday"]
+    monkeypatch.setitem(templates._SANDBOX.globals, "strftime_now", lambda _: today[0])
+    engine = engine_on(HashBackend(), "{{ strftime_now('%A') }}" + CHATML, inline=True, system_prompt="Be kind. " * 10)
+    today[0], chat = "Tuesday", [system("Be kind. " * 10), user("hi")]
+    engine.generate(chat, seeded(), visitor=ANN)
+    assert engine.generate(chat, seeded(), visitor=BOB).cached_tokens > 90
+
+
+def test_when_memory_runs_out_idle_caches_go_first_and_then_the_server_is_busy():
+    engine = inline()
+    engine.generate("a" * 300, seeded(), visitor=ANN)
+
+    def allocate(feeds):
+        if sum(map(len, engine.backend.slots.values())) > 400:
+            raise MemoryError
+
+    engine.backend.before_step = allocate
+    assert engine.generate("b" * 200, seeded(), visitor=BOB) == alone("b" * 200, seeded())
+    with pytest.raises(Busy, match="out of memory"):
+        engine.generate("c" * 500, seeded())
+    assert engine.generate("d", seeded()) == alone("d", seeded())
+
+
+def test_an_idle_engine_drops_its_caches_when_the_machine_runs_short(monkeypatch):
+    monkeypatch.setattr("engines.runtime.model_thread.TIDY_SECONDS", 0.01)
+    released = []
+    engine = engine_on(HashBackend(release_memory=lambda: released.append(True)))
+    engine.generate("a" * 300, seeded())
+    assert any(engine.backend.slots.values())
+    monkeypatch.setattr("engines.runtime.slots.free_memory", lambda: 1000)
+    assert until(lambda: released) and not any(engine.backend.slots.values())
+
+
+def test_a_model_that_reasons_gets_room_to_answer():
+    assert (puppet(template=THINKING).defaults.max_tokens, puppet().defaults.max_tokens) == (8192, 1024)

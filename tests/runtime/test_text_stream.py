@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines.parsing.reasoning import split_reasoning
+from engines.parsing.parser import ReplyParser, parse
 from engines.runtime.text_stream import TextStream
 
 
@@ -60,7 +60,7 @@ HARMONY = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>f
     ],
 )
 def test_reasoning_is_told_from_the_answer(text, reasoning, answer):
-    assert split_reasoning(text)[:2] == (reasoning, answer)
+    assert parse(text)[:2] == (reasoning, answer)
 
 
 MARKERS = ["<think>", "</think>", "<|channel|>", "<|message|>", "<|end|>", "analysis", "final", "to=functions.f"]
@@ -68,6 +68,9 @@ MARKERS = ["<think>", "</think>", "<|channel|>", "<|message|>", "<|end|>", "anal
 
 @given(st.lists(st.sampled_from([*MARKERS, "a", " ", "\n", "<", "/"]), max_size=12))
 def test_both_parts_only_grow_as_the_reply_does(tokens):
-    parts = [split_reasoning("".join(tokens[:n]), finished=False) for n in range(len(tokens) + 1)]
-    for earlier, later in pairwise([*parts, split_reasoning("".join(tokens))]):
+    parser, parts = ReplyParser(), []
+    for token in tokens:
+        parser.feed(token)
+        parts.append(parser.parsed)
+    for earlier, later in pairwise([*parts, parse("".join(tokens))]):
         assert later.reasoning.startswith(earlier.reasoning) and later.answer.startswith(earlier.answer)

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 
 import httpx2
 import jsonschema
@@ -11,7 +12,7 @@ from huggingface_hub import InferenceClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from chatspace import Engine, limits
-from tests.fakes import THINKING, puppet, until, user
+from tests.fakes import THINKING, assistant, puppet, until, user
 from tests.servers import idle, serving_app
 
 WEATHER = {
@@ -186,7 +187,14 @@ def schema(body):
     [
         ({"temperature": -1}, "temperature"),
         ({"n": 9}, "n"),
-        ({"max_tokens": 10**6}, "max_tokens"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_token": 5}, "max_token"),
+        ({"maxTokens": 5}, "maxTokens"),
+        ({"temprature": 0}, "temprature"),
+        ({"guided_json": WEATHER}, "guided_json"),
+        ({"repeat_penalty": 1.2}, "repeat_penalty"),
+        ({"tools": TOOLS, "tool_choice": "required", **schema(WEATHER)}, "response_format"),
+        ({"messages": [user("a"), assistant("{")], "continue_final_message": True, **schema({})}, "response_format"),
         ({"stop": ["a"] * 17}, "stop"),
         ({"stop": "a" * 300}, "stop"),
         ({"logit_bias": {"9999": 1}}, "logit_bias"),
@@ -216,6 +224,70 @@ def test_a_bad_request_is_a_400_that_names_the_field(client, fields, param, stre
     with pytest.raises(openai.BadRequestError) as caught:
         chat(client, "hi", extra_body=fields, stream=stream)
     assert (caught.value.param, caught.value.type) == (param, "invalid_request_error")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"max_tokens": 32000},
+        {"max_tokens": -1, "top_k": -1, "seed": -1},
+        {"max_completion_tokens": 10**9},
+        {"verbosity": "low", "prompt_cache_options": {"mode": "implicit"}, "chat_id": "c", "tool_ids": ["t"]},
+        {"ignore_eos": False, "repeat_penalty": 1.0, "stop": "", "user_id": 5},
+    ],
+)
+def test_what_clients_send_by_habit_is_accepted(client, fields):
+    choice = chat(client, "say " + "x" * 1100, extra_body={"max_tokens": 2000, **fields}).choices[0]
+    assert (len(choice.message.content), choice.finish_reason) == (1100, "stop")
+
+
+@both_ways
+def test_a_forced_call_is_whole_whatever_the_stop_strings(client, ask):
+    [call] = ask(client, "say no", tools=TOOLS[:1], tool_choice="required", stop=["}"]).choices[0].message.tool_calls
+    jsonschema.validate(json.loads(call.function.arguments), WEATHER)
+
+
+@pytest.mark.parametrize("script", ['{"name": "weather", "arguments": {"hot": true}}', '{"hot": true}'])
+def test_beside_a_schema_the_model_may_still_call_a_tool(client, script):
+    message = chat(client, f"say {script}", tools=TOOLS, **schema(WEATHER)).choices[0].message
+    assert (message.tool_calls[0].function.arguments if "name" in script else message.content) == '{"hot": true}'
+
+
+def test_a_tool_call_streams_as_it_is_written(client, server, monkeypatch):
+    monkeypatch.setattr(server.service.engine.backend, "before_step", lambda _: time.sleep(0.004))
+    script = f'<tool_call>{{"name": "weather", "arguments": {{"hot": "{"a" * 150}"}}}}</tool_call>'
+    deltas = [chunk.choices[0].delta for chunk in chat(client, f"say {script}", tools=TOOLS, stream=True)]
+    first, *rest = [delta.tool_calls[0] for delta in deltas if delta.tool_calls]
+    assert (first.function.name, len(rest) > 1, {call.id for call in rest}) == ("weather", True, {None})
+    assert json.loads("".join(call.function.arguments for call in [first, *rest])) == {"hot": "a" * 150}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("begun", [assistant("<think>abc"), {**assistant(""), "reasoning_content": "abc"}])
+def test_a_reply_that_is_continued_inside_its_reasoning_comes_apart(client, begun, stream):
+    options = {"messages": [user("say abc def</think>answer"), begun], "extra_body": {"continue_final_message": True}}
+    if stream:
+        with client.chat.completions.stream(model="any", **options) as events:
+            message = events.until_done().current_completion_snapshot.choices[0].message
+    else:
+        message = client.chat.completions.create(model="any", **options).choices[0].message
+    assert (message.reasoning_content, message.content) == (" def", "answer")
+
+
+@pytest.mark.parametrize(("victim", "guesser"), [({}, {}), ({"safety_identifier": "a"}, {"safety_identifier": "b"})])
+def test_people_behind_one_service_cannot_guess_each_others_text(client, victim, guesser):
+    chat(client, "My PIN is 4821", **victim)
+    counts = {
+        chat(client, f"My PIN is {guess}", **guesser).usage.prompt_tokens_details.cached_tokens
+        for guess in (("4", "48", "9") if not guesser else ("4821",))
+    }
+    assert counts == {len("_user\n")}
+
+
+def test_a_body_of_countless_values_is_refused_unparsed(server):
+    for route in ("v1/chat/completions", "chatspace/start", "gradio_api/queue/join"):
+        response = httpx2.post(f"{server.url}/{route}", content=b"[]," * 5_000_000)
+        assert (response.status_code, "too many items" in response.text) == (413, True)
 
 
 def test_a_chat_that_outgrows_the_context_is_refused_not_cut(client):

@@ -7,7 +7,9 @@ import pytest
 from gradio_client import Client
 
 from benchmarks.servers import free_port
-from tests.fakes import user
+from chatspace import limits
+from chatspace.ui import gradio_queue
+from tests.fakes import until, user
 from tests.servers import serving_app
 
 CHAT = {"messages": [user("say my private words")]}
@@ -41,7 +43,8 @@ def every_route(routes, prefix=""):
 
 
 def test_without_a_credential_every_route_but_health_is_refused(closed):
-    routes = {*every_route(closed.demo.app.routes), *every_route(closed._gate._api.routes)}
+    gate = closed._gate
+    routes = {*every_route(gate.page.routes), *every_route(gate.api.routes)}
     assert {("POST", "/gradio_api/queue/join"), ("POST", "/v1/completions"), ("POST", "/chatspace/prompt")} < routes
     with httpx2.Client(base_url=closed.url) as client:
         answers = {path: client.request(method, re.sub("{.*?}", "x", path)).status_code for method, path in routes}
@@ -70,6 +73,29 @@ def test_gradio_client_sees_only_chat_and_streams_it(unlocked):
         client.submit("count", [user("Hello"), {"role": "assistant", "content": "Hi"}], max_tokens=99, api_name="/chat")
     )
     assert len(outputs) > 2 and len(outputs[-1]) == 99 and "Hello" in unlocked.service.engine.backend.seen
+
+
+def test_gradio_client_never_drops_turns(unlocked):
+    history = [user("x" * 3000), {"role": "assistant", "content": "y" * 3000}] * 2
+    with pytest.raises(Exception, match="too long for the model"):
+        Client(unlocked.url, verbose=False).predict("hi", history, api_name="/chat")
+
+
+def test_answers_that_nobody_fetches_are_bounded_and_expire(monkeypatch):
+    monkeypatch.setattr(limits, "HELD_BYTES_PER_ADDRESS", 3 * 2**20)
+    with serving_app() as server:
+        join = {"data": ["count", None, None, None, None, 300, None]}
+        [join["fn_index"]] = [index for index, fn in server.demo.fns.items() if fn.api_name == "chat"]
+        url, queue = f"{server.url}/gradio_api/queue/join", server.demo._queue
+        assert httpx2.post(url, json={**join, "session_hash": "x" * 200}).status_code == 400
+        statuses = [httpx2.post(url, json={**join, "session_hash": f"s{n}"}).status_code for n in range(14)]
+        assert statuses == [200] * 11 + [503] * 3
+        until(lambda: not queue.event_ids_to_events)
+        assert max(unread.qsize() for unread in queue.pending_messages_per_session.values()) < 10
+        monkeypatch.setattr(gradio_queue, "UNREAD_SECONDS", 0)
+        until(lambda: not server.service.memory.total)
+        assert not (queue.pending_messages_per_session or queue.pending_event_ids_session)
+        assert not server.demo.state_holder.session_data
 
 
 def test_a_refusal_tells_a_wrong_credential_from_none_and_says_what_to_send(closed):

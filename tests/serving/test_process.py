@@ -1,8 +1,11 @@
 """The server as its own process."""
 
 import json
+import signal
+import socket
 import subprocess
 import sys
+import time
 
 import httpx2
 import jsonschema
@@ -108,3 +111,23 @@ def test_even_the_smallest_model_calls_a_required_tool(real):
         model="m", messages=[user("Ann is 31.")], tools=tools, tool_choice="required", seed=1
     )
     jsonschema.validate(json.loads(reply.choices[0].message.tool_calls[0].function.arguments), SCHEMAS[0])
+
+
+def test_it_starts_though_it_is_paused_just_after_it_listens():
+    port = free_port()
+    command = [sys.executable, "app.py", "--engine", "tests.fakes:PuppetEngine", "--port", str(port)]
+
+    def listens():
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", port))
+
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            until(listens, 120)
+            process.send_signal(signal.SIGSTOP)
+            time.sleep(4)
+            process.send_signal(signal.SIGCONT)
+            assert until(lambda: httpx2.get(f"http://127.0.0.1:{port}/health", timeout=30).is_success)
+        finally:
+            process.terminate()
+        assert "Traceback" not in process.stderr.read()

@@ -1,12 +1,14 @@
 import sys
 
 import httpx2
+import psutil
 import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from gradio_client import Client
 
 import chatspace
+from benchmarks.clients import events, patched
 from benchmarks.servers import running
 from tests.fakes import until, user
 from tests.stand_in_hub import serving
@@ -16,13 +18,13 @@ pytestmark = pytest.mark.slow
 
 
 def test_replies_come_from_a_forked_worker_within_the_visitors_quota(tmp_path):
-    calls, quota, scheduler = [], [True], FastAPI()
+    calls, left, scheduler = [], [300], FastAPI()
 
     @scheduler.post("/{name}")
     def answer(name: str, request: Request):
         calls.append((name, dict(request.query_params)))
-        if name == "schedule" and not quota[0]:
-            return JSONResponse({"left": 3, "wait": 3600}, 429)
+        if name == "schedule" and int(request.query_params["durationSeconds"]) > left[0]:
+            return JSONResponse({"left": left[0], "wait": 3600}, 429)
         return {"idle": True, "nvidiaIndex": 0, "nvidiaUUID": "gpu", "allowToken": "token"}
 
     def count(wanted):
@@ -48,7 +50,13 @@ def test_replies_come_from_a_forked_worker_within_the_visitors_quota(tmp_path):
             api = httpx2.Client(base_url=f"{server.url}/v1", timeout=60)
             assert count("startup-report") == 1 and httpx2.get(f"{server.url}/health").is_success
 
-            reply = api.post("chat/completions", json=asked).json()["choices"][0]
+            bystander = httpx2.Client(base_url=server.url, timeout=5)
+            assert bystander.get("health").is_success
+            reply = api.post("chat/completions", json=asked, headers={"x-ip-token": "caller"}).json()["choices"][0]
+            assert dict(calls)["schedule"]["token"] == "caller"
+            worker = psutil.Process(int(dict(calls)["allow"]["pid"]))
+            assert not [one for one in worker.net_connections() if one.raddr and f":{one.laddr.port}" in server.url]
+            assert bystander.get("health").is_success
             sampling = chatspace.Sampling(temperature=0, max_tokens=20, logit_bias=ONLY_ASCII)
             assert reply["message"]["content"] == chatspace.load(tmp_path / "model", precision="float32").generate(
                 [user("Hello")], sampling
@@ -61,15 +69,49 @@ def test_replies_come_from_a_forked_worker_within_the_visitors_quota(tmp_path):
 
             with api.stream("POST", "chat/completions", json=asked | {"max_tokens": 8000, "stream": True}) as response:
                 next(line for line in response.iter_lines() if "logprob" in line and "bytes" in line)
+            assert int(dict(calls)["schedule"]["durationSeconds"]) <= 60
             assert until(lambda: count("release") == 2, 5)
 
             assert api.post("chat/completions", json={"messages": [user("x" * 9000)]}).status_code == 400
             assert count("schedule") == 2
 
-            quota[0] = False
+            left[0], api.headers["x-ip-token"] = 10, "caller"
+            with api.stream("POST", "chat/completions", json=asked | {"max_tokens": 8000, "stream": True}) as response:
+                next(line for line in response.iter_lines() if "logprob" in line and "bytes" in line)
+            assert count("schedule") == 4 and 8 <= int(dict(calls)["schedule"]["durationSeconds"]) <= 10
+
+            left[0] = 300
+            view, shown = None, set()
+            sent = {"chat": {"settings": {"max_tokens": 5}}, "action": {"do": "send", "text": "Hello"}}
+            sent |= {"id": "a" * 32, "visitor": "v"}
+            with httpx2.stream(
+                "POST", f"{server.url}/chatspace/start", json=sent, headers={"x-ip-token": "page"}
+            ) as run:
+                for change in events(run):
+                    shown.add(repr(view := patched(view, change)))
+            assert dict(calls)["schedule"]["token"] == "page" and any("Waiting for a GPU" in one for one in shown)
+
+            left[0] = 3
             with pytest.raises(Exception, match=r"exceeded your ZeroGPU quota.*3s left"):
                 Client(server.url, headers={"x-ip-token": "visitor"}, verbose=False).predict("Hello", api_name="/chat")
             assert dict(calls)["schedule"]["token"] == "visitor"
             server.process.terminate()
             server.process.wait(30)
             assert "No Numba" in server.log()
+
+
+@pytest.mark.parametrize(
+    ("variables", "model", "words"),
+    [
+        ({"SPACES_ZERO_GPU": "true"}, "a/b", "chatspace deploy"),
+        ({}, "a/b", "chatspace deploy"),
+        ({}, "a/b:Q8_0", "GGUF"),
+    ],
+)
+def test_a_space_whose_hardware_has_changed_stops_with_the_step_to_take(monkeypatch, variables, model, words):
+    for name, value in {"SPACE_ID": "you/demo", **variables}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("chatspace.hosting.space.has_gpu_driver", lambda: not variables)
+    monkeypatch.setattr("torch.version.cuda", None)
+    with pytest.raises(chatspace.LoadError, match=words):
+        chatspace.App(model=model)

@@ -1,7 +1,8 @@
 // The list of saved chats: search, rename, delete, export and import.
 
-import { $, ask, element, iconButton, notify, post } from "./dom.js";
-import { open, session, slim } from "./session.js";
+import { $, ask, copiesFrom, element, notify } from "./dom.js";
+import { post } from "./server.js";
+import { current, isOld, open, remove, session, slim } from "./session.js";
 import * as store from "./store.js";
 
 let latest = 0;
@@ -18,15 +19,17 @@ export async function showList() {
   if (!document.body.classList.contains("chats-open")) return;
   if (words) {
     const has = (text) => text.toLowerCase().includes(words);
-    const found = (await store.all()).filter((chat) => has(chat.title) || chat.nodes.some((node) => has(node.text)));
+    const found = (await store.all()).filter((chat) => has(chat.title) || chat.nodes.some((node) => has(store.wordsOf(node))));
     const ids = new Set(found.map((chat) => chat.id));
     rows = rows.filter((row) => ids.has(row.id));
   }
   if (turn !== latest) return;
   const focused = document.activeElement.closest("#chat-list li")?.dataset.id;
   const items = rows.map(({ id, title }) => {
-    const name = element("button", { type: "button", "data-do": "open", "aria-current": id === session.chat.id }, title || "Untitled");
-    return element("li", { "data-id": id }, name, iconButton("rename", "Rename", "edit"), iconButton("delete", "Delete"));
+    const [name, ...buttons] = copiesFrom("#chat-row");
+    name.textContent = title || "Untitled";
+    name.setAttribute("aria-current", id === session.chat.id);
+    return element("li", { "data-id": id }, name, ...buttons);
   });
   $("#chat-list").replaceChildren(...(items.length ? items : [element("li", { class: "hint" }, words ? "Nothing found." : "No chats yet.")]));
   items.find((item) => item.dataset.id === focused)?.firstElementChild.focus();
@@ -39,31 +42,37 @@ function download(name, text, type) {
 }
 
 const exportChats = (name, chats) =>
-  download(`${name}.json`, JSON.stringify({ format: "chatspace-chats", version: 1, chats }), "application/json");
+  download(`${name}.json`, JSON.stringify({ ...session.about.envelope, chats }), "application/json");
 
 function openChat() {
   if (!session.chat.nodes.length) throw new Error("This chat is empty, so there is nothing to export.");
   return session.chat;
 }
 
-/** The server checks the file, in parts if it is large. Nothing is stored until all of it has passed. */
-async function importFile(file) {
-  let data;
-  try {
-    data = JSON.parse(new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer()));
-  } catch (error) {
-    throw new Error(error instanceof SyntaxError ? "It is not valid JSON: pick a JSON export or a list of messages." : "It must be saved as UTF-8.");
-  }
-  const parts = Array.isArray(data?.chats) ? [] : [data];
+/** An export that is too large for one request, as several. */
+async function inParts(file) {
+  const most = session.about.limits.body;
+  const data = file.size > most / 8 ? await new Response(file).json().catch(() => null) : null;
+  if (!Array.isArray(data?.chats)) return [file];
+  const parts = [];
   let size = Infinity;
-  for (const chat of parts.length ? [] : data.chats) {
+  for (const chat of data.chats) {
     const length = JSON.stringify(chat).length;
-    if (size + length > session.about.limits.body / 8) parts.push({ ...data, chats: [] }), (size = 0);
-    parts.at(-1).chats.push(chat);
+    if (size + length > most / 8) parts.push([]), (size = 0);
+    parts.at(-1).push(chat);
     size += length;
   }
+  return parts.map((chats) => new Blob([JSON.stringify({ ...data, chats })]));
+}
+
+/** The server checks the file. Nothing is stored until all of it has passed. */
+async function importFile(file) {
   const chats = [];
-  for (const part of parts) chats.push(...(await post("import", { data: part })));
+  for (const part of await inParts(file)) chats.push(...(await current(part)));
+  for (const { id } of chats) {
+    const stored = await store.get(id); // it can only be merged with a chat of its own version
+    if (stored && isOld(stored)) await store.replace(...(await current([stored])));
+  }
   await store.saveAll(chats);
   if (chats.length === 1) await open(chats[0].id);
   notify(`Imported ${chats.length} chat${chats.length === 1 ? "" : "s"}.`);
@@ -79,8 +88,7 @@ export const listCommands = {
   async delete(button) {
     const [id, title] = [idAt(button), button.closest("li").firstElementChild.textContent];
     if ((await ask({ title: "Delete this chat?", note: title, confirm: "Delete" })) === null) return;
-    if (id === session.chat.id) await open(null);
-    await store.remove(id);
+    await remove(id);
   },
   import: () => $("#import-file").click(),
   "export-json": () => exportChats(openChat().title || "chat", [session.chat]),

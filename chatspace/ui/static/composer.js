@@ -1,6 +1,7 @@
 // The message box and its attachments. Nothing leaves the box until the server has taken it.
 
-import { $, element, iconButton, notify, post, recall, remember } from "./dom.js";
+import { $, copiesFrom, element, notify, recall, remember } from "./dom.js";
+import { post } from "./server.js";
 import { act, isWriting, session } from "./session.js";
 
 let files = [];
@@ -23,7 +24,9 @@ function showFiles(now) {
   files = now;
   const chips = files.map((file) => {
     const cost = element("small", {}, file.tokens ? ` ${file.tokens.toLocaleString("en")} tokens` : "");
-    return element("span", { class: "chip" }, file.name, cost, iconButton("detach", `Remove ${file.name}`, "close"));
+    const [button] = copiesFrom("#attachment-row");
+    button.ariaLabel = button.title = `Remove ${file.name}`;
+    return element("span", { class: "chip" }, file.name, cost, button);
   });
   $("#attachments").replaceChildren(...chips);
 }
@@ -37,6 +40,7 @@ export function putBack(message) {
 async function send() {
   if (sending || (isWriting() && !document.body.classList.contains("stopping"))) return;
   sending = true;
+  const { chat } = session;
   await reading;
   const [text, sent] = [box().value, files];
   const taken = () => {
@@ -44,7 +48,7 @@ async function send() {
     showFiles(files.filter((file) => !sent.includes(file)));
     sending = false;
   };
-  if (!(text.trim() || sent.length) || !(await act({ do: "send", text, files: sent }, taken))) sending = false;
+  if (!(text.trim() || sent.length) || !(await act({ do: "send", text, files: sent }, taken, chat))) sending = false;
 }
 
 function attach(chosen) {

@@ -13,8 +13,10 @@ export function element(tag, attributes = {}, ...children) {
   return made;
 }
 
-export const iconButton = (action, label, icon = action) =>
-  element("button", { type: "button", class: `icon icon-${icon}`, "data-do": action, title: label, "aria-label": label });
+/** Copies of the elements that Python put into a hidden box, as a pattern. */
+export const copiesFrom = (selector) => [...$(selector).cloneNode(true).children];
+
+export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 /** One line above the message box, perhaps with a button. With no text, it goes away. */
 export function notify(text, label = "", onClick = null) {
@@ -42,25 +44,6 @@ export function ask({ title, note = "", text = null, line = null, confirm = "", 
       resolve(pressed === "" ? null : pressed !== "ok" ? Number(pressed) : line === null ? area.value : input.value);
     };
   });
-}
-
-export const UNREACHABLE = "The server can't be reached.";
-
-/** Half an emoji, as a cut-and-paste can leave, is not valid in a request. */
-export const toJson = (value) =>
-  JSON.stringify(value, (_, item) => (typeof item === "string" ? (item.toWellFormed?.() ?? item) : item));
-
-export async function post(route, body) {
-  const file = body instanceof Blob;
-  const response = await fetch(new URL(`../${route}`, import.meta.url), {
-    method: "POST",
-    headers: { "Content-Type": file ? "application/octet-stream" : "application/json" },
-    body: file ? body : toJson(body),
-  }).catch(() => null);
-  const answer = await response?.json().catch(() => null);
-  if (response?.status === 401) throw new Error("Reload the page to sign in again.");
-  if (!response?.ok) throw new Error(answer?.error?.message ?? UNREACHABLE);
-  return answer;
 }
 
 /** A browser may forbid storage altogether. */

@@ -2,10 +2,12 @@
 
 import { connectList, listCommands, showList } from "./chat_list.js";
 import { composerCommands, connectComposer, focusBox } from "./composer.js";
-import { $, notify, recall } from "./dom.js";
+import { $, notify, sleep } from "./dom.js";
 import { connectMessages, messageCommands, showContext } from "./messages.js";
+import { post, Refusal } from "./server.js";
 import { act, connect, open, session, stop } from "./session.js";
 import { connectSettings, controlValues, listPresets, presetCommands, readControls, showMode, showSettings } from "./settings.js";
+import { connectTabs, showTab, tabCommands } from "./tabs.js";
 
 const PANELS = ["chats", "settings"];
 
@@ -32,9 +34,10 @@ const commands = {
   ...messageCommands,
   ...listCommands,
   ...presetCommands,
-  stop,
-  new: () => (notify(), open(null), focusBox()),
-  open: (button) => (notify(), open(button.closest("li").dataset.id), uncover()),
+  ...tabCommands,
+  stop: () => stop(),
+  new: () => (notify(), showTab(0), focusBox(), open(null)),
+  open: (button) => (notify(), showTab(0), uncover(), open(button.closest("li").dataset.id)),
   dismiss: () => notify(),
   "toggle-chats": () => togglePanel("chats"),
   "toggle-settings": () => togglePanel("settings"),
@@ -56,39 +59,66 @@ function onKey(event) {
   else stop();
 }
 
-function learn(about) {
-  if (!about) return;
-  const loaded = session.about && !session.about.ready && about.ready;
-  if (!session.about || loaded) {
-    session.about = about;
-    showSettings();
-    listPresets();
-    showContext();
+/** Which of the bridge's events makes which components ask for their values: see page.py. */
+const EVENTS = { history: "submit", sides: "input", controls: "select", welcome: "clear" };
+const VALUES = {
+  history: () => [session.history],
+  sides: () => [session.sides[0] ?? [], session.sides[1] ?? []],
+  controls: controlValues,
+  welcome: () => [session.about.welcome],
+};
+
+async function askAbout() {
+  while (true) {
+    try {
+      return await post("about", {});
+    } catch (error) {
+      if (error instanceof Refusal) notify(error.message);
+      await sleep(1000);
+    }
   }
-  if (loaded && session.chat.head) act({ do: "show" }); // now with the buttons that this engine supports
-  document.body.classList.toggle("ready", about.ready);
 }
 
-export async function start(bridge) {
+/** Says what loading is doing, then fits the page to the engine. */
+async function awaitModel(redraw) {
+  if (session.about.ready) return;
+  while (!session.about.ready) {
+    await sleep(400);
+    session.about = await askAbout();
+    redraw("welcome");
+  }
+  showSettings();
+  showContext();
+  if (session.chat.head) act({ do: "show" }); // now with the buttons that this engine supports
+}
+
+export async function start(trigger) {
+  const about = askAbout();
   while (!["#dialog", "#search", "header", "#message textarea", "#live"].every($)) await new Promise(requestAnimationFrame);
+  session.about = await about;
+  const redraw = (part) => trigger(EVENTS[part]);
   $(".direct").href = location.href;
-  const event = connect(bridge);
   window.chatspace = {
-    request: (values) => (readControls(values), event.payload()),
-    ended: event.ended,
-    controlValues,
+    valuesFor(part) {
+      const values = VALUES[part]();
+      return values.length > 1 || part === "history" ? values : values[0];
+    },
     controlsChanged: (values) => readControls(values).includes("token_view") && session.chat.head && act({ do: "show" }),
-    learn,
   };
-  connectSettings(bridge);
-  connectComposer();
+  connectSettings(redraw);
   connectMessages();
   connectList();
+  connectTabs();
   session.addEventListener("changed", () => (showContext(), showMode()));
+  PANELS.forEach((panel) => setPanel(panel, false));
+  const opened = connect(redraw);
+  connectComposer();
   document.addEventListener("click", onClick);
   document.addEventListener("keydown", onKey);
-  PANELS.forEach((panel) => setPanel(panel, false));
-  learn(window.chatspaceAbout);
-  await open(recall("sessionStorage", "open"));
+  redraw("welcome");
+  listPresets();
+  await opened;
   document.body.classList.add("started");
+  await awaitModel(redraw);
+  document.body.classList.add("ready");
 }

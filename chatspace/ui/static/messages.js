@@ -1,8 +1,9 @@
 // The buttons on messages, the context meter, and following a reply as it grows.
 
 import { focusBox, putBack } from "./composer.js";
-import { $, ask, copy, element, notify, post } from "./dom.js";
-import { act, isWriting, nodeOf, save, session, slim } from "./session.js";
+import { $, ask, copy, element, notify } from "./dom.js";
+import { post } from "./server.js";
+import { act, isWriting, nodeOf, save, session, slim, textOf } from "./session.js";
 
 const FEEDBACK_NOTE =
   "Sending this saves the chat up to this reply, with its attachments, its settings and your comment, " +
@@ -16,6 +17,7 @@ const simply = (name) => async (button) => {
   const turn = [...document.querySelectorAll("#history .turn")].indexOf(button.closest(".turn"));
   await act({ do: name, node: button.dataset.node });
   if (name !== "branch") return focusBox();
+  await new Promise(requestAnimationFrame);
   requestAnimationFrame(() => document.querySelectorAll("#history .turn")[turn]?.querySelector(".branches :enabled")?.focus());
 };
 
@@ -38,16 +40,16 @@ export const messageCommands = {
   "rate-up": (button) => rate(button, "up"),
   "rate-down": (button) => rate(button, "down"),
   "copy-code": (button) => copy(button.closest(".code").querySelector("code").textContent, button),
-  copy: (button) => copy(button.dataset.answer ?? nodeAt(button).text, button),
+  copy: (button) => copy(textOf(nodeAt(button)), button),
 
   async undo(button) {
     const question = nodeOf(nodeAt(button).parent);
-    if (!isWriting() && (await act({ do: "undo", node: button.dataset.node })) && question) putBack(question);
+    if (!isWriting() && (await act({ do: "undo", node: button.dataset.node })) && question) putBack({ text: textOf(question), files: question.files });
   },
 
   async edit(button) {
     const node = nodeAt(button);
-    let text = node.text;
+    let text = textOf(node);
     const confirm = node.role === "user" ? "Send" : "Save";
     // A refused edit comes back to the dialog, so that it isn't lost.
     for (let note = "The present version stays, as another branch."; !isWriting(); note = $("#notice span").textContent) {

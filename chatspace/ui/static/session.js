@@ -1,171 +1,186 @@
-// The open chat, and the one Gradio event that acts on it. Actions run one at a time, in order.
+// The open chat, and the actions on chats. A chat's actions run one at a time, and go on while another is open.
 
-import { $, newId, notify, post, recall, remember, toJson, UNREACHABLE } from "./dom.js";
+import { $, newId, notify, recall, remember } from "./dom.js";
+import { Run } from "./runs.js";
+import { post, toJson } from "./server.js";
 import * as store from "./store.js";
 
 const SAVE_EVERY_MS = 1000;
-const STOP_WITHIN_MS = 5000;
-const SILENT_SECONDS = 6; // the server sends news every second
-const SECONDS_TO_SEND = 60;
-const REPLIES_WITH_TOKENS = 20; // the rest keep theirs in the store, but aren't sent with them
 const WRITES = ["send", "retry", "edit", "continue", "pick"];
 
-const visitor = recall("localStorage", "visitor") ?? newId();
-remember("localStorage", "visitor", visitor);
-
-const blank = (settings) => ({ version: 1, id: newId(), title: "", updated: Date.now(), settings, nodes: [], head: null, compared: [] });
-
 /** Dispatches "opened" when the chat or its settings are replaced, "writing" as a reply begins, and "changed". */
-export const session = Object.assign(new EventTarget(), { chat: blank({}), about: null });
+export const session = Object.assign(new EventTarget(), { chat: null, about: null, history: [], sides: [] });
 
-let trigger;
-let running = null;
-let last = Promise.resolve();
-let savedAt = 0;
-let leaving = false;
+const running = new Map(); // by chat id: { chat, run, writes }
+const turns = new WeakMap(); // by chat: its last action
+const deleted = new WeakSet();
+let redraw;
+let openings = 0;
 
-export const nodeOf = (id) => session.chat.nodes.find((node) => node.id === id);
-export const isWriting = () => document.body.classList.contains("writing");
+export const nodeOf = (id, chat = session.chat) => chat.nodes.find((node) => node.id === id);
+export const textOf = (node) => node.parts.flatMap((part) => (part.type === "text" ? [part.text] : [])).join("");
+export const isWriting = () => Boolean(running.get(session.chat.id)?.writes);
 const emit = (name) => session.dispatchEvent(new Event(name));
+const blank = (settings) => ({ ...structuredClone(session.about.blank), id: newId(), updated: Date.now(), settings });
 
-export async function save(options) {
-  if (!session.chat.nodes.length) return;
-  savedAt = Date.now();
-  remember("sessionStorage", "open", session.chat.id);
-  await store.save(session.chat, options).catch((error) => {
+export async function save(options, chat = session.chat) {
+  if (!chat.nodes.length || deleted.has(chat)) return;
+  await store.save(chat, options).catch((error) => {
     const cause = error?.name === "QuotaExceededError" ? "is full" : "is blocked";
     notify(`This browser's storage ${cause}, so this chat isn't being saved. You can go on, and export it.`);
   });
 }
 
-/** The chat as the server needs it. */
-export function slim() {
-  const recent = new Set(session.chat.nodes.filter((node) => node.tokens).slice(-REPLIES_WITH_TOKENS));
-  return { ...session.chat, nodes: session.chat.nodes.map((node) => (recent.has(node) ? node : { ...node, tokens: null })) };
+/** The chat as the server needs it. Only the newest tokens are sent, and the rest stay in the store. */
+export function slim(chat = session.chat) {
+  let room = session.about.limits.tokens;
+  const lighter = (node) => ((room -= node.tokens?.length ?? 0) >= 0 ? node : { ...node, tokens: null });
+  return { ...chat, nodes: [...chat.nodes].reverse().map(lighter).reverse() };
 }
 
-function inTurn(job) {
-  const result = last.then(job);
-  last = result.catch(() => {});
+/** Chats of any version, or a file's bytes, as chats of the present version. Only the server knows the formats. */
+export const current = async (chats) =>
+  (await post("import", chats instanceof Blob ? chats : { ...session.about.envelope, chats })).chats;
+
+export const isOld = (chat) => chat.version !== session.about.blank.version;
+
+function inTurn(chat, job) {
+  const result = (turns.get(chat) ?? Promise.resolve()).then(job);
+  turns.set(chat, result.catch(() => {}));
   return result;
 }
 
 /** Resolves to whether the server took the action. `onTaken` is called as soon as it has. */
-export const act = (action, onTaken) => inTurn(() => run(action, onTaken));
+export const act = (action, onTaken, chat = session.chat) => inTurn(chat, () => follow(chat, new Run(), action, onTaken));
 
-async function run(action, onTaken) {
-  const writes = WRITES.includes(action.do);
-  if (writes) notify(), emit("writing");
-  document.body.classList.toggle("writing", writes);
-  const own = { id: newId(), action, onTaken, taken: false, heard: false, silent: 0 };
-  // Gradio reports nothing when a request is refused or a stream breaks off. Time in a hidden tab doesn't count.
-  const watchdog = setInterval(() => {
-    own.silent += !document.hidden;
-    if (!own.heard) post("ping", {}).catch((error) => own.resolve({ unsent: error.message }));
-    if (own.silent > (own.heard ? SILENT_SECONDS : SECONDS_TO_SEND)) stop(), own.resolve(own.last ?? null);
-  }, 1000);
-  const news = await new Promise((resolve) => {
-    running = Object.assign(own, { resolve });
-    if (new Blob([toJson(toJson([slim(), action]))]).size < (session.about?.limits.body ?? Infinity) - 4096) trigger("submit");
-    else resolve({ error: "This chat or message is too large to send. Export the chat, and start a new one." });
-  });
-  clearInterval(watchdog);
-  running = null;
-  document.body.classList.remove("writing", "stopping");
-  if (news?.error) notify(news.error);
-  if (!news || news.unsent) reportLoss(own, news?.unsent ?? UNREACHABLE);
-  if (own.taken && action.do !== "show") await save();
+function noteRuns() {
+  const writing = [...running.values()].filter(({ writes, run }) => writes && run.view?.nodes);
+  const noted = writing.map(({ chat, run: { owner, view } }) => ({ chat: chat.id, owner, view: { ...view, history: null, sides: null } }));
+  remember("sessionStorage", "runs", noted);
+}
+
+/** Without an `action`, it takes up a run from before a reload. */
+async function follow(chat, run, action, onTaken) {
+  const writes = !action || WRITES.includes(action.do);
+  const asked = action && { chat: slim(chat), action };
+  let savedAt = 0;
+  let failure = null;
+  const onChange = () => {
+    if (run.view?.nodes) {
+      const first = !savedAt;
+      take(chat, run.view);
+      if (first) onTaken?.(), noteRuns();
+      if (!run.view.done && Date.now() - savedAt > SAVE_EVERY_MS) save({ quietly: !first }, chat);
+      if (first || Date.now() - savedAt > SAVE_EVERY_MS) savedAt = Date.now();
+    }
+    show(chat, run);
+  };
+  running.set(chat.id, { chat, run, writes });
+  if (action && writes && chat === session.chat) notify(), emit("writing");
+  show(chat, run);
+  if (new Blob([toJson(asked ?? "")]).size > session.about.limits.body - 4096) {
+    failure = "This chat or message is too large to send. Export the chat, and start a new one.";
+  } else {
+    await run.follow(asked, onChange).catch((error) => (failure = error.message));
+  }
+  const taken = Boolean(run.view?.nodes);
+  if (taken && action?.do !== "show") await save({}, chat);
+  if (taken && writes && run.view.done) run.forget();
+  running.delete(chat.id);
+  noteRuns();
+  show(chat, run);
+  if (chat === session.chat) report(chat, run, action, failure);
+  return taken;
+}
+
+function report(chat, { view }, action, failure) {
+  if (view?.settings) (chat.settings = view.settings), emit("opened");
   emit("changed");
-  return own.taken;
+  if (view?.done) return view.error && notify(view.error);
+  if (view?.nodes || !action) {
+    if (failure) notify("The connection was lost before the reply was finished.");
+    return void act({ do: "show" }, null, chat);
+  }
+  if (action.do === "send") return failure && notify(`${failure} Your message is still in the box.`);
+  if (failure) notify(failure, "Try again", () => act(action, null, chat));
 }
 
-/** Gradio reloads the page once a lost server is back, perhaps just after this tap. So the wish outlives the page. */
-async function resume() {
-  remember("sessionStorage", "resume", session.chat.id);
-  await act({ do: "continue", node: session.chat.head });
-  if (!leaving) remember("sessionStorage", "resume", null);
-}
-
-function reportLoss({ taken, action }, cause) {
-  if (taken) notify("The connection was lost before the reply was finished.", "Continue", resume);
-  else if (action.do === "send") notify(`${cause} Your message is still in the box.`);
-  else notify(cause, "Try again", () => act(action));
-}
-
-function take(news) {
-  const { chat } = session;
-  for (const node of news.nodes) {
-    const known = nodeOf(node.id);
+/** What is shown is what is kept: each view holds all that its action has changed. */
+function take(chat, view) {
+  for (const node of view.nodes) {
+    const known = nodeOf(node.id, chat);
     if (known) Object.assign(known, { tokens: null }, node);
     else chat.nodes.push({ ...node });
   }
-  Object.assign(chat, { head: news.head, compared: news.compared, title: chat.title || news.title });
-  if (news.nodes.length) chat.updated = Date.now();
+  Object.assign(chat, { head: view.head, compared: view.compared, title: chat.title || view.title });
+  if (view.nodes.length) chat.updated = Date.now();
 }
 
-/** Each value that Python gives the bridge. */
-function hear(news) {
-  if (!running || !news || (news.id ?? running.id) !== running.id) return;
-  Object.assign(running, { heard: true, silent: 0 });
-  if (news.status) $("#mode-note").textContent = `Waiting for the model. ${news.status}`;
-  if (news.nodes) {
-    const first = !running.taken;
-    take((running.news = JSON.parse(JSON.stringify(news))));
-    running.taken = true;
-    document.body.classList.remove("stale");
-    document.body.classList.toggle("empty", !session.chat.head);
-    document.body.classList.toggle("comparing", news.compared.length > 0);
-    if (first) running.onTaken?.(), emit("changed");
-    if (!news.done && (first || Date.now() - savedAt > SAVE_EVERY_MS)) save({ quietly: !first });
-    if (news.settings) (session.chat.settings = running.news.settings), emit("opened");
+function show(chat, run) {
+  if (chat !== session.chat) return;
+  const { classList } = document.body;
+  const view = run?.view;
+  classList.toggle("writing", isWriting());
+  classList.toggle("stopping", isWriting() && run.stopping);
+  const waiting = view?.status ? `Waiting for the model. ${view.status}` : "";
+  $("#connection").textContent = !running.has(chat.id) ? "" : run.connected ? waiting : "The connection was lost. Reconnecting…";
+  if (view?.nodes) {
+    const first = classList.contains("stale") || session.history !== view.history;
+    if (session.history !== view.history) (session.history = view.history), redraw("history");
+    if (session.sides !== view.sides) (session.sides = view.sides), redraw("sides");
+    classList.remove("stale");
+    if (first) emit("changed");
   }
-  if (news.done) running.last = news;
+  classList.toggle("empty", !chat.head);
+  classList.toggle("comparing", chat.compared.length > 0);
 }
 
-export function stop() {
-  const own = running;
-  if (!own || !isWriting()) return;
-  document.body.classList.add("stopping");
-  post("stop", { id: own.id }).catch(() => {});
-  setTimeout(() => own.resolve(null), STOP_WITHIN_MS); // a connection that hangs must not lock the page
+export function stop(id = session.chat.id) {
+  const { chat, run, writes } = running.get(id) ?? {};
+  if (writes) run.stop(), show(chat, run);
+}
+
+export async function remove(id) {
+  stop(id);
+  if (running.has(id)) deleted.add(running.get(id).chat);
+  if (id === session.chat.id) await open(null);
+  await store.remove(id);
+}
+
+async function load(id) {
+  let chat = running.get(id)?.chat;
+  if (chat || !(chat = id && (await store.get(id).catch(() => null)))) return chat;
+  store.noteSaved(chat);
+  if (isOld(chat)) Object.assign(chat, ...(await current([chat]))), await save({ quietly: true }, chat);
+  return chat;
 }
 
 /** `id` is a stored chat's, or null for a new chat, which keeps the settings in use. */
-export function open(id) {
-  stop();
-  return inTurn(async () => {
-    const stored = id && (await store.get(id).catch(() => null));
-    if (stored) store.noteSaved(stored);
-    session.chat = stored || blank({ ...session.chat.settings });
-    const unsaved = recall("sessionStorage", "unsaved");
-    remember("sessionStorage", "unsaved", null);
-    if (unsaved?.chat === session.chat.id) take(unsaved.news), await save();
-    remember("sessionStorage", "open", session.chat.id);
-    document.body.classList.remove("comparing");
-    document.body.classList.add("stale");
-    document.body.classList.toggle("empty", !session.chat.head);
-    emit("opened");
-    emit("changed");
-    const resumed = recall("sessionStorage", "resume") === session.chat.id;
-    remember("sessionStorage", "resume", null);
-    if (session.chat.head) await run({ do: "show" });
-    if (resumed) act({ do: "continue", node: session.chat.head });
-  });
+export async function open(id) {
+  const turn = ++openings;
+  const chat = (id && (await load(id))) || blank({ ...session.chat?.settings });
+  if (turn !== openings) return;
+  session.chat = chat;
+  remember("sessionStorage", "open", chat.id);
+  document.body.classList.add("stale");
+  show(chat, running.get(chat.id)?.run);
+  emit("opened");
+  emit("changed");
+  if (chat.head && !running.has(chat.id)) await act({ do: "show" });
 }
 
-export function connect(bridge) {
-  trigger = bridge.trigger;
-  bridge.watch("value", () => hear(bridge.props.value));
-  addEventListener("beforeunload", () => (leaving = true));
-  // IndexedDB doesn't finish a write while the page unloads, and sessionStorage does.
-  addEventListener("pagehide", () => {
-    if (running?.news) remember("sessionStorage", "unsaved", { chat: session.chat.id, news: running.news });
-  });
-  return {
-    payload: () => toJson({ id: running.id, visitor, chat: slim(), action: running.action }),
-    ended(news) {
-      hear(news);
-      if (running && (running.last || !running.heard)) running.resolve(running.last ?? null);
-    },
-  };
+/** Takes up what a reload interrupted, and opens the chat that was open. */
+export async function connect(redrawPart) {
+  redraw = redrawPart;
+  session.chat = blank({});
+  // Leaving frees the model at once. IndexedDB doesn't finish a write while the page unloads, and sessionStorage does.
+  addEventListener("pagehide", () => (noteRuns(), running.forEach(({ chat }) => stop(chat.id))));
+  for (const noted of recall("sessionStorage", "runs") ?? []) {
+    const chat = await load(noted.chat);
+    if (!chat) continue;
+    take(chat, noted.view);
+    await save({}, chat);
+    await new Promise((begun) => inTurn(chat, () => (begun(), follow(chat, new Run(noted.owner)))));
+  }
+  await open(recall("sessionStorage", "open")).catch((error) => (notify(error.message), open(null)));
 }

@@ -5,10 +5,11 @@ import { save, session } from "./session.js";
 
 const MODE_NOTES = { Compare: "Compare: each message gets two replies", Completion: "Completion: the model continues your text" };
 
-let trigger;
+let redraw;
 let shown = null; // what the controls held when they were last set or read
 
 const valueOf = (name) => session.chat.settings[name] ?? session.about.defaults[name];
+const controlOf = (side, name) => session.about.sides[side][name];
 const ownPresets = () => recall("localStorage", "presets") ?? { version: 1, system: [], sampling: [] };
 
 export function showMode() {
@@ -18,21 +19,21 @@ export function showMode() {
 }
 
 export function showSettings() {
-  if (session.about) trigger("select"), showMode();
+  redraw("controls"), showMode();
 }
 
 /** For Gradio to put into the controls. */
 export function controlValues() {
   shown = session.about.controls.map(valueOf);
-  return shown.length === 1 ? shown[0] : shown;
+  return shown.map((value, at) => ({ __type__: "update", ...session.about.fitted[at], value }));
 }
 
 /** Until it has settings of its own, the second side starts as a copy of the first. */
 function startSideB() {
   const { settings } = session.chat;
-  const names = Object.values(session.about.kinds).flat();
-  if (names.some((name) => `b_${name}` in settings)) return;
-  for (const name of names.filter((name) => name in settings)) settings[`b_${name}`] = settings[name];
+  const [first, second] = session.about.sides;
+  if (Object.values(second).some((control) => control in settings)) return;
+  for (const name of Object.keys(first).filter((name) => first[name] in settings)) settings[second[name]] = settings[first[name]];
   showSettings();
 }
 
@@ -69,8 +70,8 @@ function usePreset(select) {
   const { kind, side } = box.dataset;
   const { values, group } = select.selectedOptions[0];
   for (const name of session.about.kinds[kind]) {
-    if (name in values) session.chat.settings[side + name] = values[name];
-    else delete session.chat.settings[side + name];
+    if (name in values) session.chat.settings[controlOf(side, name)] = values[name];
+    else delete session.chat.settings[controlOf(side, name)];
   }
   box.querySelector('[data-do="delete-preset"]').hidden = group !== "own";
   showSettings();
@@ -88,7 +89,7 @@ export const presetCommands = {
   async "save-preset"(button) {
     const { kind, side } = button.closest(".presets").dataset;
     const name = (await ask({ title: "Name this preset", line: "", confirm: "Save" }))?.trim();
-    if (name) storePreset(kind, name, Object.fromEntries(session.about.kinds[kind].map((key) => [key, valueOf(side + key)])));
+    if (name) storePreset(kind, name, Object.fromEntries(session.about.kinds[kind].map((key) => [key, valueOf(controlOf(side, key))])));
   },
   async "delete-preset"(button) {
     const box = button.closest(".presets");
@@ -97,8 +98,11 @@ export const presetCommands = {
   },
 };
 
-export function connectSettings(bridge) {
-  trigger = bridge.trigger;
+export function connectSettings(redrawPart) {
+  redraw = redrawPart;
+  const markEmpty = () => document.querySelectorAll('#settings input[type="number"]').forEach((box) => (box.placeholder = "auto"));
+  new MutationObserver(markEmpty).observe($("#settings"), { childList: true, subtree: true });
+  markEmpty();
   session.addEventListener("opened", showSettings);
   document.addEventListener("change", ({ target }) => target.matches(".presets select") && usePreset(target));
 }

@@ -2,6 +2,9 @@
 
 import { newId } from "./dom.js";
 
+/** All the words of a message, in a chat of any version. They only grow while it is written. */
+export const wordsOf = (node) => node.text ?? node.parts.map((part) => part.text ?? part.arguments ?? "").join("");
+
 const channel = new BroadcastChannel("chatspace");
 const listeners = [];
 let opening = null;
@@ -61,9 +64,10 @@ function merged(ours, stored, before) {
   const nodes = new Map(stored.nodes.map((node) => [node.id, node]));
   for (const node of ours.nodes) {
     const theirs = nodes.get(node.id);
-    const untouched = !theirs || before?.texts.get(node.id) === theirs.text || node.text.startsWith(theirs.text);
+    const [mine, other] = [wordsOf(node), theirs && wordsOf(theirs)];
+    const untouched = !theirs || before?.texts.get(node.id) === other || mine.startsWith(other);
     if (untouched) nodes.set(node.id, { ...node, rating: node.rating ?? theirs?.rating ?? null });
-    else if (!theirs.text.startsWith(node.text)) {
+    else if (!other.startsWith(mine)) {
       const twin = { ...theirs, id: newId() };
       nodes.set(node.id, node).set(twin.id, twin);
     }
@@ -74,7 +78,7 @@ function merged(ours, stored, before) {
 }
 
 const written = new WeakMap();
-const stateOf = ({ head, updated, nodes }) => ({ head, updated, texts: new Map(nodes.map((node) => [node.id, node.text])) });
+const stateOf = ({ head, updated, nodes }) => ({ head, updated, texts: new Map(nodes.map((node) => [node.id, wordsOf(node)])) });
 export const noteSaved = (chat) => written.set(chat, stateOf(chat));
 
 export async function save(chat, { quietly = false } = {}) {
@@ -96,6 +100,8 @@ export async function saveAll(incoming) {
   });
   announce();
 }
+
+export const replace = (chat) => transact("readwrite", (chats) => chats.put(chat));
 
 export async function rename(id, title) {
   await transact("readwrite", (_, update) => update(id, (stored) => stored && { ...stored, title }));

@@ -15,7 +15,7 @@ from ...runtime.backend import Backend, Feed, Logits
 from ...runtime.drafts import DraftCost
 from ...runtime.sampler import log_total
 from ...sources.disk_cache import cached_folder, digest, stamp
-from ...sources.hub import Source
+from ...sources.source import Source
 from ...system.machine import require_memory, usable_cores
 from ...system.subprocesses import run_in_subprocess
 from .bigrams import find_bigrams
@@ -55,7 +55,7 @@ def packed_folder(source: Source, report: Report) -> Path:
         except UnsupportedModel as error:
             (folder / "refused.txt").write_text(str(error), encoding="utf-8")
 
-    version = digest(SOURCES, stamp(source.folder / name for name in source.files))
+    version = digest(SOURCES, stamp(source.paths))
     folder = cached_folder(f"packed/{digest(source.folder)}", version, make)
     if (folder / "refused.txt").exists():
         raise UnsupportedModel((folder / "refused.txt").read_text(encoding="utf-8"))
@@ -106,6 +106,9 @@ class FastCpuBackend(Backend):
 
     def prepare(self, spare_bytes: int) -> bool:
         return self._runner.pages.prepare(spare_bytes)
+
+    def release_memory(self) -> None:
+        self._runner.pages.release()
 
     def close(self) -> None:
         self._runner.close()

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import threading
 from concurrent.futures import Future
 from functools import cache
@@ -13,7 +14,7 @@ from filelock import FileLock
 from numba import types
 from numba.core import event
 
-from ...sources.disk_cache import digest, writable_folder
+from ...sources.disk_cache import SEAL, digest, is_intact, seal, writable_folder
 from .kernels.forward import Model, Scratch, Step, forward
 from .kernels.tile import TARGET
 from .kernels.vectors import KERNEL
@@ -22,6 +23,8 @@ from .shape import Shape
 SOURCES = digest([path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))])
 BUILD = digest(SOURCES, TARGET, numba.__version__, __name__)
 """Numba's own cache doesn't notice a change to a function in another file, so each build has its own folder."""
+
+log = logging.getLogger("chatspace")
 
 THREAD = "chatspace-compile"
 _lock, _exiting = threading.Lock(), threading.Event()
@@ -51,7 +54,15 @@ def _compile() -> Any:
         numba.config.CACHE_DIR = usual
     # A full disk only loses the saved copy.
     with contextlib.suppress(OSError), FileLock(folder / "lock").acquire(cancel_check=_exiting.is_set):
+        intact = is_intact(folder)
+        if not intact:  # Numba would crash on a damaged file, or run it
+            if (folder / SEAL).exists():
+                log.warning("The kernels in %s are damaged: compiling them again.", folder)
+            for saved in folder.rglob("*.nb[ic]"):
+                saved.unlink()
         compiled.compile(_signature())
+        if not intact or compiled.stats.cache_misses:
+            seal(folder)
     compiled.compile(_signature())
     compiled.disable_compile()
     return compiled

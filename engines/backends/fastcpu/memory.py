@@ -1,6 +1,8 @@
 """Aligned buffers, and the pool of cache pages."""
 
+import ctypes
 import math
+import mmap
 from typing import Any
 
 import numpy as np
@@ -20,8 +22,16 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> Any:
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
+def _give_back(page: Any) -> None:
+    """The page is not used again. Its slab is freed with its last page, and until then takes no memory for this one."""
+    start = page.ctypes.data + -page.ctypes.data % mmap.PAGESIZE
+    size = (page.ctypes.data + page.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0 and hasattr(mmap, "MADV_DONTNEED"):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
 class Pages:
-    """Each slot's pages. The pool grows with use, and a page that is given back is the next to be used."""
+    """Each slot's pages. The pool grows with use and shrinks while idle. A page that is freed is the next to be used."""
 
     def __init__(self, slots: int, context: int, page_bytes: int) -> None:
         self.addresses = np.zeros((slots, -(-context // PAGE)), np.int64)
@@ -39,11 +49,19 @@ class Pages:
             self.addresses[slot, len(held) - 1] = held[-1].ctypes.data
 
     def prepare(self, spare_bytes: int) -> bool:
-        """Get one more page ready, if there are too few."""
-        if too_few := (len(self._free) + 1) * self._page_bytes <= min(READY_BYTES, spare_bytes):
+        """Get one more page ready if there are too few, or give one back if there are too many."""
+        if len(self._free) * self._page_bytes > READY_BYTES:
+            _give_back(self._free.pop())
+        elif (len(self._free) + 1) * self._page_bytes <= min(READY_BYTES, spare_bytes):
             self._free.append(self._new_page())
             self._free[-1].fill(0)
-        return too_few
+        else:
+            return False
+        return True
+
+    def release(self) -> None:
+        while self._free:
+            _give_back(self._free.pop())
 
     def _new_page(self) -> Any:
         if not self._untouched:

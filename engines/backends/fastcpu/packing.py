@@ -16,7 +16,7 @@ from safetensors import safe_open
 from ...errors import UnsupportedModel
 from ...prompting.vocabulary import read_vocabulary
 from ...sources.checkpoints import read_config, read_tokenizer
-from ...sources.hub import Source
+from ...sources.source import Source
 from ...system.machine import require_memory
 from .kernels.linear import quantize
 from .kernels.vectors import KERNEL

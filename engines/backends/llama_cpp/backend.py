@@ -14,9 +14,9 @@ from ...options import EngineOptions, Report
 from ...runtime.backend import Feed, Logits
 from ...runtime.drafts import LONGEST_DRAFT, DraftCost
 from ...runtime.snapshots import SnapshotBackend
-from ...sources.hub import Source
+from ...sources.source import Source
 from ...system.machine import free_memory, require_memory, usable_cores
-from .batches import Row, even_batches
+from .batches import Gathering, Row, even_batches
 from .metadata import Model, file_type, metadata
 
 FULL_CHATS = 2
@@ -57,8 +57,8 @@ class LlamaCppBackend(SnapshotBackend):
         if self._on_gpu:
             settings.n_gpu_layers, self.draft_cost = -1, DraftCost(0.05)
         else:
-            self.gathering_steps = 4
-            require_memory(sum(file.stat().st_size for file in source.weights), source.name)
+            require_memory(source.weight_bytes, source.name)
+        self._gathering = Gathering(0 if self._on_gpu else 4, self.chunk_tokens)
         _complaints.clear()
         if not (model := llama.llama_model_load_from_file(bytes(source.folder / source.files[0]), settings)):
             raise LoadError(
@@ -116,6 +116,9 @@ class LlamaCppBackend(SnapshotBackend):
                     found = llama.llama_get_logits_ith(self._context, at)
                     logits[row.output] = np.ctypeslib.as_array(found, (self.vocab_size,))
         return logits
+
+    def holds_back_decoding(self, written: Sequence[int], uncached: Sequence[int]) -> bool:
+        return self._gathering.holds_back(written, uncached)
 
     def _fillers(self, rows: Sequence[Row]) -> list[Row]:
         missing, one_each = -len(rows) % ROWS_PER_TILE, len({row.slot for row in rows}) == len(rows)

@@ -29,3 +29,18 @@ def even_batches(runs: Sequence[Sequence[Row]]) -> Iterator[Sequence[Row]]:
         ends = ends[-1:]
     for start, end in pairwise([0, *ends]):
         yield [row for run in short for row in run[start:end]]
+
+
+class Gathering:
+    """Decoding can't share a prefill's pass over the weights. So for up to `steps` steps, replies that have just begun
+    wait for the short prompts that came with them, and people who came together are decoded together."""
+
+    def __init__(self, steps: int, longest_prompt: int) -> None:
+        self._steps, self._longest_prompt = steps, longest_prompt
+        self._waited = 0
+
+    def holds_back(self, written: Sequence[int], uncached: Sequence[int]) -> bool:
+        just_begun = max(written, default=0) == 1
+        waits = self._waited < self._steps and just_begun and 0 < max(uncached, default=0) <= self._longest_prompt
+        self._waited = self._waited + 1 if waits else 0
+        return waits

@@ -1,8 +1,10 @@
 """transformers as a back end. It tries the model at start-up to find the fastest way that gives the right answer."""
 
+import contextlib
 import copy
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,10 @@ from ...runtime.backend import Feed, Logits
 from ...runtime.drafts import DraftCost
 from ...runtime.snapshots import SnapshotBackend
 from ...sources.checkpoints import explained, read_tokenizer
-from ...sources.hub import Source
+from ...sources.source import Source
 from ...system.machine import is_zero_gpu, usable_cores
-from .model import best_device, compile_blocks, load_model
-from .passes import PACKED, Packed, Separate, cache_bytes, with_room
+from .model import best_device, compile_blocks, is_quantised, load_model
+from .passes import PACKED, Packed, Separate, cache_bytes, has_only_attention, with_room
 
 log = logging.getLogger("chatspace")
 
@@ -32,42 +34,71 @@ def _longest(config: Any) -> int | None:
     return getattr(config, "max_position_embeddings", None)
 
 
+@contextlib.contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if re.search("out of memory|can't allocate memory|not enough memory", str(error)):
+            raise MemoryError from error
+        raise
+
+
 class TransformersBackend(SnapshotBackend):
     @torch.inference_mode()
     def __init__(self, source: Source, options: EngineOptions, report: Report) -> None:
         super().__init__()
-        device = best_device()
-        # ZeroGPU has no GPU until a worker is forked, and a fork doesn't survive a team of CPU threads.
-        torch.set_num_threads(1 if is_zero_gpu() else options.threads or usable_cores())
+        device, zero_gpu = best_device(), is_zero_gpu()
+        if zero_gpu and options.compile:
+            raise LoadError("ZeroGPU can't honour --compile: leave it out.")
+        # A fork doesn't survive a team of CPU threads.
+        torch.set_num_threads(1 if zero_gpu else options.threads or usable_cores())
         report("Loading the model")
         self.vocabulary = read_vocabulary(read_tokenizer(source, options.trust_remote_code))
+        # ZeroGPU has no GPU until a worker is forked, so the model is tried on the CPU. A quantised one can't be: its
+        # library would repack the weights for the CPU, or has no kernels there.
+        untried = zero_gpu and is_quantised(source, options)
+        device_map = "auto" if device == "cuda" else device
+        if zero_gpu:
+            device_map = "cuda" if untried else "cpu"
         with torch.inference_mode(False):
-            self.model, self.precision = load_model(source, options, "cpu" if is_zero_gpu() else device)
-        config = self.model.config.get_text_config()
-        self.context = options.context_for(_longest(config))
+            self.model, self.precision = load_model(source, options, device, device_map)
+        self.context = options.context_for(_longest(self.model.config.get_text_config()))
         with explained(source):
-            self._choose_passes()
+            if untried:
+                self._assume_passes()
+            else:
+                self._choose_passes()
             if options.compile:
-                if is_zero_gpu():
-                    raise LoadError("ZeroGPU can't honour --compile: leave it out.")
                 report("Compiling the model")
                 compile_blocks(self.model)
                 self._try([3, 1, 2])
-        if is_zero_gpu():
-            with torch.inference_mode(False):
-                self.model.to("cuda")
+        if zero_gpu:
             self.memory_limit = 16 * 2**30
+            if not untried:
+                with torch.inference_mode(False):
+                    self.model.to("cuda")
         elif device == "cuda":
             self.memory_limit = int(0.8 * torch.cuda.mem_get_info(self.model.device)[0])
         self.chunk_tokens, self.draft_cost = (256, DraftCost(0.12)) if device == "cpu" else (1024, DraftCost(0.03))
 
+    def _assume_passes(self) -> None:
+        """From the configuration alone, the way that is right for every model."""
+        config = self.model.config.get_text_config()
+        self._passes: Separate | Packed = Separate(self.model)
+        self._passes.one_by_one = not has_only_attention(self.model)
+        self.vocab_size = min(self.model.get_input_embeddings().num_embeddings, config.vocab_size)
+        self._slot_bytes, self._token_bytes = 0, 4 * config.num_hidden_layers * config.hidden_size  # at most
+        self.rewinds_freely, self.max_running = has_only_attention(self.model, windows=False), 8
+
     def _choose_passes(self) -> None:
-        self._passes: Separate | Packed
         self._passes = separate = Separate(self.model)
         rows = self.model.get_input_embeddings().num_embeddings
         self._sample = [token % rows for token in self.vocabulary.encode(SAMPLE)[:12]]
         count = len(self._sample)
         expected = separate.forward([Feed(0, self._sample, count)], {}).float().log_softmax(1)
+        if expected.isnan().any():
+            raise LoadError(f"The model's output is not a number in {self.precision}: try a higher --precision.")
         self.vocab_size = min(rows, expected.shape[1])
         size = cache_bytes(separate.caches[0])
         separate.forward([Feed(0, self._sample[:1], 1)], {})
@@ -109,7 +140,8 @@ class TransformersBackend(SnapshotBackend):
 
     @torch.inference_mode()
     def _forward(self, feeds: Sequence[Feed]) -> Logits:
-        return self._passes.forward(feeds, self.lengths)[:, : self.vocab_size].float().cpu().numpy()
+        with _memory_errors():
+            return self._passes.forward(feeds, self.lengths)[:, : self.vocab_size].float().cpu().numpy()
 
     @torch.inference_mode()
     def _trim(self, slot: int, length: int) -> None:
@@ -120,11 +152,13 @@ class TransformersBackend(SnapshotBackend):
 
     @torch.inference_mode()
     def _save(self, slot: int) -> Any:
-        return copy.deepcopy(self._passes.caches[slot])
+        with _memory_errors():
+            return copy.deepcopy(self._passes.caches[slot])
 
     @torch.inference_mode()
     def _restore(self, slot: int, state: Any) -> None:
-        self._passes.caches[slot] = copy.deepcopy(state)
+        with _memory_errors():
+            self._passes.caches[slot] = copy.deepcopy(state)
 
     def memory(self, length: int) -> int:
         return self._with_snapshots(self._slot_bytes + self._token_bytes * with_room(length))

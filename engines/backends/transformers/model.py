@@ -10,14 +10,20 @@ import transformers
 from ...errors import LoadError
 from ...options import EngineOptions
 from ...sources.checkpoints import explained, read_config
-from ...sources.hub import Source
-from ...system.machine import free_memory, is_zero_gpu, require_memory
+from ...sources.source import Source
+from ...system.machine import require_memory
+from .sizing import bytes_in_memory, choose_precision
 
 
 def best_device() -> str:
-    if is_zero_gpu() or torch.cuda.is_available():
+    """On ZeroGPU, `spaces` makes torch act as if it had a GPU, which only a forked worker really gets."""
+    if torch.cuda.is_available():
         return "cuda"
     return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def is_quantised(source: Source, options: EngineOptions) -> bool:
+    return bool(options.quantize or source.read_json("config.json").get("quantization_config"))
 
 
 def _require(library: str, install: str, reason: str) -> None:
@@ -53,28 +59,16 @@ def _quantization(source: Source, options: EngineOptions, dtype: Any) -> Any:
     )
 
 
-def _precision(options: EngineOptions, device: str, quantised: bool, float32_bytes: float) -> str:
-    if options.precision:
-        return options.precision
-    if device == "cuda":
-        return "bfloat16" if is_zero_gpu() or torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    # A CPU reads half as much per token in bfloat16, but only gains where it has instructions for it.
-    native = device == "mps" or torch.cpu._is_avx512_bf16_supported()
-    return "bfloat16" if native or quantised or float32_bytes > free_memory() / 2 else "float32"
-
-
-def load_model(source: Source, options: EngineOptions, device: str) -> tuple[Any, str]:
-    """The model, and its precision in words."""
+def load_model(source: Source, options: EngineOptions, device: str, device_map: str) -> tuple[Any, str]:
+    """The model, and its precision in words. It is to run on `device`, and is first put where `device_map` says."""
     os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # each loader thread would start an OpenMP team
     config = read_config(source, options.trust_remote_code)
     shipped = getattr(config, "quantization_config", None)
-    size = sum(file.stat().st_size for file in source.weights)
-    parameters = size / getattr(config.dtype, "itemsize", 4)
-    precision = _precision(options, device, bool(shipped or options.quantize), 4 * parameters)
+    precision = choose_precision(source, config, options, device)
     dtype = getattr(torch, precision)
     quantization = _quantization(source, options, dtype)
     if device != "cuda":
-        require_memory(size if shipped else parameters * (0.5 if quantization else dtype.itemsize), source.name)
+        require_memory(bytes_in_memory(source, config, options, precision), source.name)
     named = set(getattr(config, "auto_map", None) or ())
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in named
     if config.is_encoder_decoder or not (causal or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
@@ -84,7 +78,7 @@ def load_model(source: Source, options: EngineOptions, device: str) -> tuple[Any
         model, loading = auto.from_pretrained(
             source.folder,
             dtype=dtype,
-            device_map="auto" if device == "cuda" else device,
+            device_map=device_map,
             trust_remote_code=options.trust_remote_code,
             output_loading_info=True,
             **({"quantization_config": quantization} if quantization else {}),

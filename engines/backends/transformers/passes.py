@@ -15,6 +15,11 @@ from ...runtime.backend import Feed
 PACKED = "chatspace_packed"
 
 
+def has_only_attention(model: Any, windows: bool = True) -> bool:
+    kinds = (DynamicLayer, DynamicSlidingWindowLayer) if windows else (DynamicLayer,)
+    return all(type(layer) in kinds for layer in DynamicCache(config=model.config).layers)
+
+
 class Separate:
     """A pass for each sequence, on whatever cache the model makes. This works for every architecture."""
 
@@ -64,10 +69,9 @@ class Packed:
 
     @staticmethod
     def suits(model: Any) -> bool:
-        layers = DynamicCache(config=model.config).layers
         return (
-            bool(getattr(model, "_supports_attention_backend", False))
-            and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+            bool(model.is_backend_compatible())
+            and has_only_attention(model)
             and not getattr(model.config.get_text_config(), "attention_chunk_size", None)
         )
 

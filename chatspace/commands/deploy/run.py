@@ -14,8 +14,9 @@ import httpx2
 import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 
-from chatspace.commands.space_folder import MARKER, SpacePlan, plan_space
-from chatspace.engines import REPO_NAME, ChatspaceError, InvalidRequest
+from chatspace.commands.deploy.checks import check_model, try_own_engine
+from chatspace.commands.deploy.folder import MARKER, SpacePlan, plan_space
+from chatspace.engines import BASE_URL_KEY, REPO_NAME, ChatspaceError, InvalidRequest
 from chatspace.settings import PREFIX, Settings
 
 log = logging.getLogger("chatspace")
@@ -23,6 +24,8 @@ log = logging.getLogger("chatspace")
 SECONDS_TO_BEGIN = 5
 """Right after an upload, the Hub still reports the old build."""
 LONGEST_BUILD_SECONDS = 1800
+LONGEST_LOAD_SECONDS = 1800
+SECONDS_BETWEEN_CHECKS = 3
 
 
 def run_deploy(settings: Settings, args: argparse.Namespace) -> None:
@@ -32,8 +35,12 @@ def run_deploy(settings: Settings, args: argparse.Namespace) -> None:
         raise InvalidRequest(
             f"--hardware must be one of {', '.join(hardware.value for hardware in hub.SpaceHardware)}."
         )
-    plan = plan_space(settings, _extra_secrets(args))
+    plan = plan_space(settings, _extra_secrets(args), args.include, args.requirement)
     plan.requirements(args.hardware or "cpu-basic")  # refuses what can't run there, before a Space is made
+    if settings.plug_in and not args.no_trial:
+        with tempfile.TemporaryDirectory() as folder:
+            plan.write(Path(folder), args.hardware or "cpu-basic")
+            try_own_engine(plan, Path(folder))
     if args.dry_run:
         if args.dry_run.exists() and (args.dry_run.is_file() or any(args.dry_run.iterdir())):
             raise InvalidRequest(f"{args.dry_run} isn't an empty folder: pick a new one.")
@@ -57,25 +64,30 @@ def _extra_secrets(args: argparse.Namespace) -> dict[str, str]:
 
 def _publish(api: hub.HfApi, plan: SpacePlan, args: argparse.Namespace) -> None:
     space = args.space
-    hardware: Any = args.hardware or "cpu-basic"
     api.whoami()
-    if not api.repo_exists(space, repo_type="space"):
-        api.create_repo(space, repo_type="space", space_sdk="gradio", space_hardware=hardware, private=args.private)
-    else:
+    exists = api.repo_exists(space, repo_type="space")
+    if exists:
         files = set(api.list_repo_files(space, repo_type="space"))
         if MARKER not in files and files - {".gitattributes", "README.md"} and not args.force:
             raise InvalidRequest(f"{space} exists, and chatspace didn't make it: pick another name, or add --force.")
-        if args.private:
-            api.update_repo_settings(space, repo_type="space", private=True)
-        if args.hardware:
-            api.request_space_hardware(space, args.hardware)
-        else:
-            hardware = api.get_space_runtime(space).requested_hardware or hardware
+    hardware: Any = args.hardware or (exists and api.get_space_runtime(space).requested_hardware) or "cpu-basic"
+    old_secrets = api.get_space_secrets(space) if exists else {}
+    plan.requirements(hardware)
+    # A secret can't be read back, so the owner's token stands in for one that the Space already has.
+    check_model(plan.settings, hardware, plan.secrets.get("HF_TOKEN") or "HF_TOKEN" in old_secrets)
+    if not exists:
+        api.create_repo(space, repo_type="space", space_sdk="gradio", space_hardware=hardware, private=args.private)
+    if exists and args.private:
+        api.update_repo_settings(space, repo_type="space", private=True)
+    if exists and args.hardware:
+        api.request_space_hardware(space, args.hardware)
+    for name in (BASE_URL_KEY, PREFIX + "BASE_URL"):  # or the old key would go to a new server, or chats to the old one
+        if name in old_secrets and name not in plan.secrets:
+            log.info("Removing %s, which this deployment doesn't set", name)
+            api.delete_space_secret(space, name)
     # Credentials go first, so that the Space is never up without them. Old secrets stay for the same reason.
     for name, value in plan.secrets.items():
         api.add_space_secret(space, name, value)
-    if (remote := PREFIX + "BASE_URL") not in plan.secrets and remote in api.get_space_secrets(space):
-        api.delete_space_secret(space, remote)  # or chats would go on going to the old server
     present = {name: variable.value for name, variable in api.get_space_variables(space).items()}
     for name in present.keys() - plan.variables.keys():
         if name.startswith(PREFIX) and name not in (PREFIX + "AUTH", PREFIX + "API_KEY"):
@@ -94,13 +106,33 @@ def _publish(api: hub.HfApi, plan: SpacePlan, args: argparse.Namespace) -> None:
         )
     log.info("Uploaded. Waiting for %s to build", space)
     time.sleep(SECONDS_TO_BEGIN)
-    runtime = api.wait_for_space(space, timeout=LONGEST_BUILD_SECONDS)
+    _require_running(api, space, api.wait_for_space(space, timeout=LONGEST_BUILD_SECONDS))
+    log.info("Built. Waiting for the model to load")
+    _wait_until_healthy(api, space)
+
+
+def _require_running(api: hub.HfApi, space: str, runtime: hub.SpaceRuntime) -> None:
     if runtime.stage != "RUNNING":
         lines = [runtime.raw.get("errorMessage") or ""]
         with contextlib.suppress(httpx2.HTTPError):
             lines += "".join(api.fetch_space_logs(space, build=runtime.stage == "BUILD_ERROR")).splitlines()[-20:]
         stage = getattr(runtime.stage, "value", runtime.stage)
         raise ChatspaceError("\n".join([f"{space} didn't start ({stage}):", *filter(None, lines)]))
+
+
+def _wait_until_healthy(api: hub.HfApi, space: str) -> None:
+    """The Hub calls a Space running once its port is open, which is before the model has loaded, or failed to."""
+    info, deadline = api.space_info(space), time.monotonic() + LONGEST_LOAD_SECONDS
+    if not info.host:
+        raise ChatspaceError(f"The Hub gives no address for {space}, so it can't be checked.")
+    headers = {"Authorization": f"Bearer {hub.get_token()}"} if info.private else {}
+    while time.monotonic() < deadline:
+        with contextlib.suppress(httpx2.TransportError):
+            if httpx2.get(f"{info.host}/health", headers=headers, timeout=20).status_code == 200:
+                return
+        time.sleep(SECONDS_BETWEEN_CHECKS)
+        _require_running(api, space, api.wait_for_space(space, timeout=LONGEST_BUILD_SECONDS))
+    raise TimeoutError
 
 
 @contextlib.contextmanager
@@ -122,5 +154,5 @@ def _explained(space: str) -> Iterator[None]:
         raise ChatspaceError("The Hub can't be reached: connect and try again.") from None
     except TimeoutError:
         raise ChatspaceError(
-            f"{space} is still building: watch it at {hub.constants.ENDPOINT}/spaces/{space}"
+            f"{space} is still starting: watch it at {hub.constants.ENDPOINT}/spaces/{space}"
         ) from None

@@ -2,24 +2,30 @@
 
 import importlib.metadata
 import json
+import os
 import re
 import shutil
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import SecretStr
 
 import chatspace
 from chatspace import engines
 from chatspace.chats.feedback import is_dataset
-from chatspace.engines import PROMPTS, InvalidRequest, split_name, typed_path
+from chatspace.engines import BASE_URL_KEY, PROMPTS, InvalidRequest, split_name, typed_path
+from chatspace.hosting.space import needs_llama_cpp
 from chatspace.settings import PREFIX, Settings
+from chatspace.ui.presets import read_presets
 
-MARKER = "chatspace/server.py"
+MARKER = "chatspace/service.py"
 """A Space that has this file is ours."""
 SHIPPED = {".py", ".js", ".css", ".html", ".toml", ".jinja"}
-ONLY_HERE = {"host", "port", "share", "trusted_proxy"}
+ONLY_HERE = {"host", "port", "share", "trusted_proxy", "root_path"}
+OURS = ("app.py", "README.md", "requirements.txt", "LICENSE", "chatspace", "engines", "prompts")
 CPU_TORCH = "--extra-index-url https://download.pytorch.org/whl/cpu"
 LLAMA_WHEELS = [
     "--extra-index-url https://abetlen.github.io/llama-cpp-python/whl/cpu",
@@ -40,7 +46,8 @@ class SpacePlan:
     variables: dict[str, str]
     secrets: dict[str, str]
     own_files: dict[str, Path]
-    """The owner's files that settings name, by their place in the Space."""
+    """The owner's files that settings or --include name, by their place in the Space."""
+    own_requirements: Sequence[str] = ()
 
     def write(self, folder: Path, hardware: str) -> None:
         requirements = self.requirements(hardware)
@@ -53,8 +60,10 @@ class SpacePlan:
         for name, root in roots.items():
             for path in root.rglob("*"):
                 inside = path.relative_to(root)
-                if path.suffix in SHIPPED and inside.parts[0] not in ("prompts", "space"):
+                if path.suffix in SHIPPED and inside.parts[0] not in ("prompts", "space", "engines"):
                     files[f"{name}/{inside.as_posix()}"] = path
+        if roots["engines"].parent == roots["chatspace"]:  # installed, the folder took this module's place
+            files["chatspace/engines.py"] = _shipped_file("engines.py")
         for name, path in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / name)
@@ -64,15 +73,19 @@ class SpacePlan:
     def requirements(self, hardware: str) -> str:
         settings = self.settings
         extras = []
-        gguf = settings.engine == "auto" and (split_name(settings.model)[1] or "gguf" in settings.model.lower())
-        if settings.engine == "llama-cpp" or (gguf and not settings.base_url):
-            extras += [*LLAMA_WHEELS, "llama-cpp-python>=0.3.38,<0.4"]
         if hardware.startswith("zero") and (
-            extras or settings.base_url or settings.engine not in ("auto", "transformers")
+            needs_llama_cpp(settings) or settings.base_url or settings.engine not in ("auto", "transformers")
         ):
             raise InvalidRequest(
                 "ZeroGPU only runs the transformers engine: pick a model in safetensors, or other hardware."
             )
+        if needs_llama_cpp(settings):
+            if not hardware.startswith("cpu"):
+                raise InvalidRequest(
+                    f"On a Space, a GGUF file runs on the CPU and would leave {hardware}'s GPU unused: "
+                    "pick a model in safetensors, or CPU hardware."
+                )
+            extras += [*LLAMA_WHEELS, "llama-cpp-python>=0.3.38,<0.4"]
         if (settings.quantize or "").startswith("bnb") or "bnb" in settings.model.lower():
             extras.append("bitsandbytes>=0.51")
         lines = _shipped_file("requirements.txt").read_text(encoding="utf-8").splitlines()
@@ -80,10 +93,12 @@ class SpacePlan:
         lines = [line for line in lines if line and not line.startswith(left_out)]
         if hardware.startswith("zero"):
             lines = [ZERO_GPU_TORCH if re.match(r"torch\b", line) else line for line in lines]
-        return "\n".join([*[CPU_TORCH] * hardware.startswith("cpu"), *lines, *extras, ""])
+        if hardware.startswith("cpu"):
+            lines.insert(0, CPU_TORCH)
+        return "\n".join([*lines, *extras, *self.own_requirements, ""])
 
     def _readme(self) -> str:
-        repo = split_name(self.settings.model)[0]
+        repo = split_name(self.settings.model).repo
         name = repo.rpartition("/")[2]
         front: dict[str, Any] = {
             "title": self.settings.title or name,
@@ -93,7 +108,7 @@ class SpacePlan:
             "python_version": "3.12",
             "app_file": "app.py",
             "short_description": f"Chat with {name}"[:60],
-            **({} if self.settings.base_url else {"models": [repo]}),
+            **({} if self.settings.base_url or self.settings.plug_in else {"models": [repo]}),
         }
         lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in front.items()]  # JSON is YAML
         return "\n".join(
@@ -101,9 +116,15 @@ class SpacePlan:
         )
 
 
-def plan_space(settings: Settings, secrets: dict[str, str]) -> SpacePlan:
+def plan_space(
+    settings: Settings, secrets: dict[str, str], included: Sequence[Path], requirements: Sequence[str]
+) -> SpacePlan:
     for name in (settings.model, settings.base_model):
-        if name and not settings.base_url and (typed_path(name).exists() or name.startswith((".", "/", "~"))):
+        if (
+            name
+            and not (settings.base_url or settings.plug_in)
+            and (typed_path(name).exists() or name.startswith((".", "/", "~")))
+        ):
             raise InvalidRequest(f"A Space can't read {name} on this machine: upload it to the Hub and give its id.")
     if settings.engine == "mlx" or settings.quantize == "gptq.int4":
         raise InvalidRequest("A Space can run neither MLX nor GPTQ, whose library would have to be compiled there.")
@@ -113,21 +134,57 @@ def plan_space(settings: Settings, secrets: dict[str, str]) -> SpacePlan:
         raise InvalidRequest(
             "--feedback needs a token that may write the dataset: add --secret HF_TOKEN or --send-token."
         )
-    plan = SpacePlan(settings, {}, secrets, {})
+    plan = SpacePlan(settings, {}, secrets, _included_files(included), list(map(_checked_requirement, requirements)))
+    if settings.base_url and (key := os.environ.get(BASE_URL_KEY)):
+        plan.secrets[BASE_URL_KEY] = key
+    if settings.presets:
+        read_presets(settings.presets)
     for name in sorted(settings.model_fields_set - ONLY_HERE):
         value = getattr(settings, name)
         if name in ("presets", "prompt_format") and (typed_path(value).is_file() or name == "presets"):
             plan.own_files[place := f"prompts/own-{name}{Path(value).suffix}"] = _existing(typed_path(value))
             value = place
         if name == "engine" and settings.plug_in:
-            module = settings.plug_in[0].replace(".", "/") + ".py"
-            plan.own_files[module] = _existing(Path(module))
+            module = Path(settings.plug_in[0].replace(".", "/"))
+            plan.own_files |= _included_files([module if module.is_dir() else Path(f"{module}.py")])
         if isinstance(value, SecretStr):
             plan.secrets[PREFIX + name.upper()] = value.get_secret_value()
         else:  # variables are public, and an address can hold a password
             target = plan.secrets if name == "base_url" else plan.variables
             target[PREFIX + name.upper()] = value if isinstance(value, str) else json.dumps(value)
     return plan
+
+
+def _included_files(paths: Sequence[Path]) -> dict[str, Path]:
+    """Each keeps its place below this folder. Inside a folder, hidden files are left out, since they hold secrets."""
+    files = {}
+    for path in paths:
+        whole = Path(os.path.abspath(path))  # noqa: PTH100 - a link stays where it is
+        if not whole.is_relative_to(Path.cwd()):
+            raise InvalidRequest(f"{path} lies outside this folder, so it has no place in the Space: move it here.")
+        for file in _visible_files(whole) if whole.is_dir() else [_existing(whole)]:
+            place = file.relative_to(Path.cwd())
+            if place.parts[0].removesuffix(".py") in (name.removesuffix(".py") for name in OURS):
+                raise InvalidRequest(
+                    f"The Space needs the name {place.parts[0]} itself: rename yours, or leave it out."
+                )
+            files[place.as_posix()] = file
+    return files
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith((".", "__pycache__")):
+            yield from _visible_files(path) if path.is_dir() else [path]
+
+
+def _checked_requirement(text: str) -> str:
+    try:
+        return str(Requirement(text))
+    except InvalidRequirement:
+        raise InvalidRequest(
+            f"--requirement {text}: give a package's name, perhaps with versions, as in rank-bm25>=0.2"
+        ) from None
 
 
 def _existing(path: Path) -> Path:

@@ -13,15 +13,15 @@ from filelock import FileLock, Timeout
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from chatspace.commands.batch_input import Row, read_rows
+from chatspace.commands.batch.files import read_rows
+from chatspace.commands.batch.rows import Row
 from chatspace.engines import (
-    Conversation,
     Engine,
     InvalidRequest,
+    Message,
     Reply,
     digest,
     open_engine,
-    split_reasoning,
     writable_folder,
 )
 from chatspace.settings import ModelSettings
@@ -46,41 +46,52 @@ def _encode(result: Result) -> bytes:
 
 
 @contextlib.contextmanager
-def _resumed(path: Path, rows: Sequence[Row], run: str) -> Iterator[tuple[BinaryIO, int, int]]:
-    """The output file, how many rows it already answers, and how many of those are errors."""
+def _locked(path: Path) -> Iterator[BinaryIO]:
     try:
         with FileLock(writable_folder("locks") / digest(path.resolve()), timeout=0), path.open("a+b") as file:
-            file.seek(0)
-            done = failed = end = 0
-            for line in file:
-                expected = _encode(_head(rows[done], run))[:-1] + b", " if done < len(rows) else None
-                whole = line.endswith(b"\n")
-                if not expected or not (line.startswith(expected) or (not whole and expected.startswith(line))):
-                    other = "these prompts" if run.encode() in line else "this model and these settings"
-                    raise InvalidRequest(f"Line {done + 1} of {path} isn't from {other}: pick another output file.")
-                if whole:
-                    done, end, failed = done + 1, end + len(line), failed + line.startswith(expected + b'"error"')
-            file.truncate(end)  # a last line that a kill cut short
-            yield file, done, failed
+            yield file
     except Timeout:
         raise InvalidRequest(f"Another run is writing {path}.") from None
     except OSError as error:
         raise InvalidRequest(f"Can't write {path}: {error.strerror}.") from None
 
 
+def _resume(file: BinaryIO, rows: Sequence[Row], run: str, settings_run: str) -> tuple[int, int]:
+    """How many rows the output already answers, and how many of those are errors.
+
+    Results that don't name their model have a fingerprint of the settings alone, `settings_run`.
+    """
+    file.seek(0)
+    done = failed = end = unchecked = 0
+    for line in file:
+        own = settings_run if settings_run.encode() in line[:60] else run
+        expected = _encode(_head(rows[done], own))[:-1] + b", " if done < len(rows) else None
+        whole = line.endswith(b"\n")
+        if not expected or not (line.startswith(expected) or (not whole and expected.startswith(line))):
+            other = "these prompts" if own.encode() in line else "this model and these settings"
+            raise InvalidRequest(f"Line {done + 1} of {file.name} isn't from {other}: pick another output file.")
+        if whole:
+            done, end, failed = done + 1, end + len(line), failed + line.startswith(expected + b'"error"')
+            unchecked += own == settings_run
+    file.truncate(end)  # a last line that a kill cut short
+    if unchecked:
+        log.warning("The first %d results don't tell which files their model had. They are kept.", unchecked)
+    return done, failed
+
+
 async def _answer(engine: Engine, row: Row) -> Result:
     """A fault of the row is its result. A fault of the engine ends the run, so that the next run tries it again."""
     reply = Reply()
     try:
-        chat = Conversation(row.messages(engine.system_prompt), drop_old_turns=False)
-        async for reply in engine.astream(chat, rest=lambda: 60):  # noqa: B007 - only the last one counts
+        prompt, sampling = row.request(engine)
+        async for reply in engine.astream(prompt, sampling, rest=lambda: 60):  # noqa: B007 - only the last one counts
             pass
     except InvalidRequest as error:
         return {"error": f"Line {row.line}: {error}"}
-    parts = split_reasoning(reply.whole)
     return {
-        "reply": str(parts.answer),
-        **({"reasoning": parts.reasoning} if parts.reasoning else {}),
+        "reply": str(reply.answer),
+        **({"reasoning": reply.reasoning} if reply.reasoning else {}),
+        **({"tool_calls": Message("assistant", *reply.tool_calls)["tool_calls"]} if reply.tool_calls else {}),
         **{name: getattr(reply, name) for name in ("finish_reason", "prompt_tokens", "completion_tokens")},
     }
 
@@ -109,10 +120,13 @@ def run_batch(settings: ModelSettings, source: Path, target: Path) -> int:
     if target.suffix.lower() in (".csv", ".tsv", ".xlsx"):
         raise InvalidRequest(f"Results are JSON Lines: name the output {target.with_suffix('.jsonl')}.")
     rows = read_rows(source)
-    run = digest(settings.model, sorted(settings.model_dump(exclude=NO_EFFECT_ON_TEXT, exclude_defaults=True).items()))
-    with _resumed(target, rows, run) as (file, done, failed):
+    chosen = sorted(settings.model_dump(exclude=NO_EFFECT_ON_TEXT, exclude_defaults=True).items())
+    settings_run = digest(settings.model, chosen)
+    with _locked(target) as file:
+        engine = open_engine(settings.engine_options(), settings.sampling_defaults(), log.info)
+        run = digest(settings_run, engine.fingerprint(), engine.defaults.model_dump_json(), engine.system_prompt)
+        done, failed = _resume(file, rows, run, settings_run)
         if done < len(rows):
-            engine = open_engine(settings.engine_options(), settings.sampling_defaults(), log.info)
             with Progress(
                 *Progress.get_default_columns(),
                 MofNCompleteColumn(),
@@ -124,7 +138,7 @@ def run_batch(settings: ModelSettings, source: Path, target: Path) -> int:
                 def write(row: Row, result: Result) -> None:
                     nonlocal failed
                     failed += "error" in result
-                    file.write(_encode(_head(row, run) | result) + b"\n")
+                    file.write(_encode(_head(row, run) | result | {"model": engine.model}) + b"\n")
                     file.flush()
                     bar.advance(task)
 

@@ -1,0 +1,56 @@
+"""Chats from a file: an export of any version, or a list of messages."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from chatspace.chats.records import FORMAT, ChatRecord, Ending, Node, export, refuse_newer
+from chatspace.engines import InvalidRequest, TooLarge, decode, read_message
+from chatspace.limits import CHAT_MESSAGES
+
+
+def chat_from_messages(messages: Sequence[Any]) -> ChatRecord:
+    if len(messages) > CHAT_MESSAGES:
+        raise TooLarge(f"This chat has {len(messages):,} messages, and the limit is {CHAT_MESSAGES:,}.")
+    chat, systems = ChatRecord(), []
+    for number, given in enumerate(messages, 1):
+        fields = {str(key).lower(): value for key, value in given.items()} if isinstance(given, Mapping) else {}
+        message = read_message({**fields, "role": str(fields.get("role")).strip().lower()}, f"Message {number}")
+        if message.role != "system":
+            ended: Ending | None = "stop" if message.role == "assistant" else None
+            chat.add(Node(parent=chat.head, role=message.role, parts=list(message.parts), ended=ended))
+        elif chat.nodes:
+            raise InvalidRequest(f"Message {number} is a system message, which can only stand at the start.")
+        else:
+            systems.append(message.text)
+    if systems:
+        chat.settings["system"] = "\n\n".join(filter(None, systems))
+    return chat
+
+
+def read_chats(data: Any) -> list[ChatRecord]:
+    """From an exported file, a list of OpenAI-style messages, or an object that holds one under "messages"."""
+    data = json.loads(json.dumps(data, ensure_ascii=False).encode(errors="replace"))  # without half characters
+    if isinstance(data, Mapping) and data.get("format") == FORMAT and isinstance(data.get("chats"), list):
+        refuse_newer(data)
+        if not all(isinstance(chat, Mapping) and "nodes" in chat for chat in data["chats"]):
+            raise InvalidRequest("A chat in this file is damaged: it has no messages.")
+        try:
+            return [ChatRecord.model_validate(chat) for chat in data["chats"]]
+        except ValidationError as error:
+            raise InvalidRequest(f"A chat in this file is damaged: {InvalidRequest.from_validation(error)}.") from None
+    messages = data.get("messages") if isinstance(data, Mapping) else data
+    if not isinstance(messages, list) or not messages:
+        raise InvalidRequest("This is neither a chatspace export nor a list of messages.")
+    return [chat_from_messages(messages)]
+
+
+def as_export(file: bytes) -> bytes:
+    """An export in the present version. This runs in a process of its own, since a file may hold millions of values."""
+    try:
+        chats = read_chats(json.loads(decode(file, "It")))
+    except (ValueError, RecursionError):
+        raise InvalidRequest("It is not valid JSON: pick a JSON export or a list of messages.") from None
+    return json.dumps(export(chats), ensure_ascii=False).encode()

@@ -1,0 +1,91 @@
+"""What one row asks for, in the shapes that datasets and batch services use."""
+
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from chatspace.api.requests import ChatRequest, CompletionRequest
+from chatspace.engines import (
+    Conversation,
+    Engine,
+    InvalidRequest,
+    Message,
+    Prompt,
+    Sampling,
+    read_messages,
+    with_system,
+)
+from chatspace.limits import clamped
+
+PROMPT_FIELDS = ("prompt", "instruction", "messages", "conversations", "body")
+SYSTEM_FIELDS = ("system", "system_prompt", "system prompt", "system-prompt", "systemprompt", "system_message")
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+
+
+class Row(NamedTuple):
+    line: int
+    fields: dict[str, Any]
+    """As the file has them, under lower-case names."""
+    problem: str | None = None
+
+    def request(self, engine: Engine) -> tuple[Prompt, Sampling]:
+        """Raises `InvalidRequest` for a bad row."""
+        if isinstance(self.fields.get("body"), dict):
+            return self._from_openai_batch(engine)
+        tools = self.fields.get("tools")
+        has_tools = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
+        messages = self.messages(engine.system_prompt)
+        return Conversation(messages, tools if has_tools else (), drop_old_turns=False), Sampling()  # type: ignore[arg-type]
+
+    def messages(self, system: str | None) -> list[Message]:
+        """Without the reference answer that a training row ends in."""
+        if self.problem:
+            raise InvalidRequest(self.problem)
+        messages = read_messages(self._given_messages())
+        while messages and messages[-1].role == "assistant":
+            messages.pop()
+        if not any(message.role == "user" for message in messages):
+            raise InvalidRequest("The row has no message from the user to answer.")
+        systems = [self.fields[name] for name in SYSTEM_FIELDS if self.fields.get(name)]
+        if not all(isinstance(text, str) and text == systems[0] for text in systems):
+            raise InvalidRequest("The row's system prompt must be text, and be given once.")
+        return with_system(messages, systems[0] if systems else system)
+
+    def _given_messages(self) -> list[Any]:
+        match self.fields:
+            case {"prompt": [_, *_] as messages} | {"messages": [_, *_] as messages}:
+                return list(messages)
+            case {"conversations": [_, *_] as turns}:
+                return list(map(_from_sharegpt, turns))
+            case {"prompt": str(prompt)} if prompt.strip():
+                return [{"role": "user", "content": prompt}]
+            case {"instruction": str(instruction)} if instruction.strip():  # Alpaca's input, or Dolly's context
+                given = self.fields.get("input") or self.fields.get("context")
+                return [{"role": "user", "content": f"{instruction}\n\n{given}" if given else instruction}]
+        raise InvalidRequest("The row needs either a prompt that isn't empty or a list of messages.")
+
+    def _from_openai_batch(self, engine: Engine) -> tuple[Prompt, Sampling]:
+        url = str(self.fields.get("url", "/v1/chat/completions"))
+        if not url.endswith("/completions"):
+            raise InvalidRequest(
+                f"The row is for {url}: only /v1/chat/completions and /v1/completions can be answered."
+            )
+        try:
+            body = (ChatRequest if url.endswith("chat/completions") else CompletionRequest).model_validate(
+                self.fields["body"]
+            )
+        except ValidationError as error:
+            raise InvalidRequest.from_validation(error) from None
+        prompts, sampling = body.prompts(engine), body.sampling()
+        if body.n * len(prompts) > 1 or sampling.logprobs:
+            raise InvalidRequest("A row gets one reply, without log-probabilities: leave out n and logprobs.")
+        for name in sampling.model_dump(exclude_defaults=True).keys() - engine.supports:
+            raise InvalidRequest(f"The {engine.name} engine doesn't support {name}.")
+        return prompts[0], clamped(sampling, engine.defaults)
+
+
+def _from_sharegpt(turn: Any) -> Any:
+    match turn:
+        case {"from": str(speaker), "value": text}:
+            return {"role": SHAREGPT_ROLES.get(speaker.lower(), speaker.lower()), "content": text}
+    return turn

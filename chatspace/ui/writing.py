@@ -1,0 +1,57 @@
+"""A reply that is being written into a chat."""
+
+from chatspace.chats.records import Ending, Node, Stats
+from chatspace.engines import Engine, Message, Parsed, Reply, Text
+from chatspace.ui.tokens import tokens_of, unscored
+
+
+class Writing:
+    """Puts an engine's latest `reply` into a message, after whatever that held when writing began."""
+
+    def __init__(self, node: Node, engine: Engine) -> None:
+        self.node = node
+        self.reply = Reply()
+        self.ending: Ending | None = None
+        self._begun = Message("assistant", *node.parts)
+        self._earlier_tokens = node.tokens or unscored(_as_written(self._begun))
+        self._earlier_count = node.stats.completion_tokens if node.stats else len(node.tokens or ())
+        self._had_tokens = bool(node.tokens)
+        node.model, node.revision = engine.model, engine.revision
+
+    @property
+    def status(self) -> str:
+        """What to say while there is no text to watch."""
+        reply = self.reply
+        if reply.waiting_for:
+            return f"Waiting for {reply.waiting_for}"
+        if reply.queue_position:
+            return f"Number {reply.queue_position} in the queue"
+        if reply.begun:
+            return ""
+        if 0 < reply.read_tokens < reply.prompt_tokens:
+            return f"Reading: {reply.read_tokens:,} of {reply.prompt_tokens:,} tokens"
+        return "Reading"
+
+    def update_node(self) -> None:
+        node, reply, begun = self.node, self.reply, self._begun
+        if node.settings.get("mode") == "Completion":
+            node.parts = [Text(begun.text + reply)] if begun.text or reply else []
+        elif reply.begun:
+            whole = Parsed(
+                begun.reasoning + reply.reasoning, begun.text + reply.answer, reply.tool_calls, reply.parsed.thinking
+            )
+            node.parts = whole.parts
+        node.stats = stats = Stats(**{name: getattr(reply, name) for name in Stats.model_fields})
+        # To the engine, what was written before Continue is part of the prompt.
+        stats.completion_tokens += self._earlier_count
+        stats.prompt_tokens = max(stats.prompt_tokens - self._earlier_count, 0)
+        node.ended = self.ending
+        if self.ending and (reply.logprobs or self._had_tokens):
+            opening = unscored(reply.whole.removesuffix(reply))
+            node.tokens = [*self._earlier_tokens, *opening, *tokens_of(reply, reply.logprobs)]
+
+
+def _as_written(message: Message) -> str:
+    if not message.reasoning:
+        return message.text
+    return f"<think>{message.reasoning}" + ("" if message.thinking else f"</think>{message.text}")
