@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import httpx2
 import huggingface_hub as hub
 from filelock import FileLock
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
@@ -164,7 +164,7 @@ def estimate(
 
 def _remove_leftovers(repo: str) -> None:
     """The library can't resume a download that was killed, and leaves its file. One that is under way holds a lock."""
-    cache, folder = Path(hub.constants.HF_HUB_CACHE), "models--" + repo.replace("/", "--")
+    cache, folder = Path(constants.HF_HUB_CACHE), "models--" + repo.replace("/", "--")
     for leftover in (cache / folder / "blobs").glob("*.incomplete"):
         lock = FileLock(cache / ".locks" / folder / f"{leftover.name.partition('.')[0]}.lock", timeout=0)
         with contextlib.suppress(OSError), lock:  # a Timeout is an OSError

@@ -60,7 +60,14 @@ def test_a_session_on_a_real_terminal(tmp_path):
     terminal.expect(pexpect.EOF)
     assert terminal.wait() == 0
     [chat] = json.loads((tmp_path / "a.json").read_text())["chats"]
-    assert [node["text"][:5] for node in chat["nodes"]] == ["hello", "You s", "one\nt", "You s", "count", "1 2 3"]
+    assert [node["parts"][0]["text"][:5] for node in chat["nodes"]] == [
+        "hello",
+        "You s",
+        "one\nt",
+        "You s",
+        "count",
+        "1 2 3",
+    ]
     assert chat["settings"] == {"system": "Be kind."}
 
 
@@ -71,6 +78,6 @@ def test_questions_without_a_reply_survive_loading_and_saving_under_any_name(tmp
     for line in ("/load in.json", "/save ~out.json"):
         terminal._handle(line)
     [chat] = json.loads((tmp_path / "~out.json").read_text())["chats"]
-    assert [node["text"] for node in chat["nodes"]] == ["a", "b", "c\n\nd"]
+    assert [node["parts"][0]["text"] for node in chat["nodes"]] == ["a", "b", "c\n\nd"]
     with pytest.raises(SystemExit):
         terminal._handle("/exit")

@@ -105,7 +105,7 @@ def test_each_option_picks_transformers_and_takes_effect(options, small_model):
     assert "Paris" in engine.generate([user("What is the capital of France?")], Sampling(temperature=0, max_tokens=9))
 
 
-def test_on_zero_gpu_a_quantised_model_goes_to_the_gpu_without_a_pass_on_the_cpu(tmp_path, monkeypatch):
+def test_on_zero_gpu_a_quantised_model_goes_to_the_gpu_without_a_pass_on_the_cpu(small_model, monkeypatch):
     """A pass would repack its weights for the CPU. With no GPU here, it is only asked for."""
     asked, passes = [], []
 
@@ -115,10 +115,9 @@ def test_on_zero_gpu_a_quantised_model_goes_to_the_gpu_without_a_pass_on_the_cpu
         model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
         return model, precision
 
-    tiny_model(tmp_path)
     monkeypatch.setattr("engines.backends.transformers.backend.is_zero_gpu", lambda: True)
     monkeypatch.setattr("engines.backends.transformers.backend.load_model", load_here)
-    engine = chatspace.load(tmp_path, quantize="bnb.nf4")
+    engine = chatspace.load(small_model, quantize="bnb.nf4")
     assert (asked, passes) == (["cuda"], [])
     assert engine.generate(FIRST, GREEDY) and passes
 

@@ -30,7 +30,7 @@ def check_this_tile(name, model):
     from numba import njit
 
     import chatspace
-    from engines.backends.fastcpu import tile
+    from engines.backends.fastcpu.kernels import tile
 
     assert name == tile.TILE.name
     multiply = njit(lambda a, columns, sums, totals: tile.multiply(a, columns, sums, columns, totals))

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 def assert_works(visit, url):
     tab = visit(url, wait=False)
-    tab.expected_errors = "status of 401"
+    tab.expected_errors = r"status of 401|\d/favicon.ico"  # browsers ask the host for one
     tab.page.get_by_label("User name").fill("ann")
     tab.page.get_by_label("Password").fill("pw")
     tab.press("Sign in")

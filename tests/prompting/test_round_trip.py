@@ -41,7 +41,7 @@ def prompters(llama_models):
 
 def round_trips(prompter, reply, tools=()):
     """What is read back, under several ways to cut the text. Nothing if the template can't write the reply."""
-    options = {"enable_thinking": True}
+    options = {"enable_thinking": True, "reasoning_effort": "high"}
     chat = Conversation([user("The question")], tools, options)
     prepared, messages = prompter.prepare(chat, 9), read_messages([user("The question"), reply])
     try:
@@ -76,7 +76,7 @@ def test_calls_and_the_reasoning_before_them(prompters):
             wrong[name] = results[0]
         else:
             unclaimed.append(name)
-    assert (wrong, unclaimed, len(read_back)) == ({}, ["MiniMax-M3"], 58)
+    assert (wrong, unclaimed, len(read_back)) == ({}, ["MiniMax-M3"], 59)
 
 
 def test_reasoning_and_an_answer(prompters):
@@ -88,7 +88,7 @@ def test_reasoning_and_an_answer(prompters):
                 read_back.append(name)
             else:
                 wrong[name] = results[0]
-    assert (wrong, len(read_back)) == ({}, 33)
+    assert (wrong, len(read_back)) == ({}, 34)
 
 
 def test_an_earlier_call_and_its_result_reach_every_prompt(prompters):

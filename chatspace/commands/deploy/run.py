@@ -12,6 +12,7 @@ from typing import Any
 
 import httpx2
 import huggingface_hub as hub
+from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 
 from chatspace.commands.deploy.checks import check_model, try_own_engine
@@ -50,7 +51,7 @@ def run_deploy(settings: Settings, args: argparse.Namespace) -> None:
         return
     with _explained(args.space):
         _publish(hub.HfApi(), plan, args)
-    print(f"{hub.constants.ENDPOINT}/spaces/{args.space}")
+    print(f"{constants.ENDPOINT}/spaces/{args.space}")
 
 
 def _extra_secrets(args: argparse.Namespace) -> dict[str, str]:
@@ -153,6 +154,4 @@ def _explained(space: str) -> Iterator[None]:
     except httpx2.TransportError:
         raise ChatspaceError("The Hub can't be reached: connect and try again.") from None
     except TimeoutError:
-        raise ChatspaceError(
-            f"{space} is still starting: watch it at {hub.constants.ENDPOINT}/spaces/{space}"
-        ) from None
+        raise ChatspaceError(f"{space} is still starting: watch it at {constants.ENDPOINT}/spaces/{space}") from None

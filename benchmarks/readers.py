@@ -1,0 +1,139 @@
+"""Every piece of our code that people's or models' text reaches, and text that is awkward for them."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import chatspace
+from benchmarks.models import SMALL
+from chatspace.chats.importing import as_export
+from chatspace.commands.batch.files import read_rows
+from chatspace.commands.terminal import harmless
+from chatspace.ui import markdown
+from engines.backends.remote.failures import Refusal, explain
+from engines.parsing.parser import ReplyParser, parse
+from engines.runtime.text_stream import TextStream
+
+TOKEN_CHARACTERS = 4
+FUNCTIONS = {"add": {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "array"}}}}
+
+REPEATED = [
+    *(
+        "a",
+        "a ",
+        " ",
+        "\n",
+        "\r",
+        "\t",
+        "a\n",
+        "a\n\n",
+        "🦙",
+        "é́",
+        "\x1b[",
+        "\\",
+        '"',
+        "'",
+        ",",
+        '"a\n',
+        '""',
+        '1,"a\n',
+    ),
+    *("*", "*a ", "**a*", "_a ", "~~a ", "`", "`a``", "[", "[a](", "[[a]", "](", "![", "<", "<a ", "<http://", "&"),
+    *(
+        "$",
+        "$a ",
+        "$$a",
+        "\\(",
+        "\\[",
+        "a \\\\\n",
+        "> ",
+        "- ",
+        "- a\n",
+        "1. a\n",
+        "# ",
+        "|a",
+        "|a|b|\n",
+        "```\n",
+        "```c\n",
+    ),
+    *("{", '{"a":', "[1,", "<think>", "</think>", "<thin", "<tool_call>", "add(", "<function=add>", "<parameter=a>"),
+    *("<|im_end|>", "<|", "<|channel|>", "[TOOL_CALLS]", '{"name":"add","arguments":{}}'),
+]
+FRAMES = [
+    ("", ""),
+    ("\\[", "\\]"),
+    ("```c\nint a", "(\n```"),
+    ("|a|b|\n|-|-|\n", "|"),
+    ("<think>", "</think>a"),
+    ('<tool_call>{"name": "add", "arguments": {"a": "', '"}}</tool_call>'),
+    ("<tool_call><function=add><parameter=b>", "</parameter></function></tool_call>"),
+    ("<|tool_call_start|>[add(b=", ")]"),
+    ('id,prompt\n1,"', '"\n'),
+    ('[{"role": "user", "content": "', '"}]'),
+]
+"""What stands before and behind the repeated part."""
+
+
+@cache
+def _engine() -> chatspace.Engine:
+    return chatspace.load(SMALL)
+
+
+def _pieces(text: str, size: int) -> list[str]:
+    return [text[at : at + size] for at in range(0, len(text), size)]
+
+
+def _stream_markdown(text: str) -> None:
+    """The page spaces its updates by what they cost, so their number doesn't grow with the text."""
+    growing = markdown.Growing()
+    for part in range(1, 9):
+        growing.render(text[: len(text) * part // 8])
+
+
+def _stream_reply(text: str) -> None:
+    parser = ReplyParser(FUNCTIONS)
+    for piece in _pieces(text, TOKEN_CHARACTERS):
+        parser.feed(piece)
+    parser.finish()
+
+
+def _find_stops(text: str) -> None:
+    stream = TextStream([text[:255] + "\0", "END"])
+    for piece in _pieces(text, TOKEN_CHARACTERS):
+        stream.add(piece.encode())
+
+
+def _as_file(suffix: str) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, f"prompts{suffix}")).write_bytes(text.encode())
+            return read_rows(path)
+
+    return read
+
+
+def _prompt(text: str) -> Any:
+    roles = ("system", "user", "assistant", "user")
+    return _engine().render([{"role": role, "content": text} for role in roles])
+
+
+READERS: dict[str, Callable[[str], Any]] = {
+    "markdown": markdown.render,
+    "markdown-stream": _stream_markdown,
+    "reply": lambda text: parse(text, FUNCTIONS),
+    "reply-stream": _stream_reply,
+    "stop-strings": _find_stops,
+    "prompt": _prompt,
+    "tokenizer": lambda text: _engine().count_tokens(text),
+    "terminal": harmless,
+    "remote-error": lambda text: explain(Refusal(502, text), "key"),
+    "import": lambda text: as_export(text.encode()),
+    "import-reply": lambda text: as_export(json.dumps([{"role": "assistant", "content": text}]).encode()),
+    "csv": _as_file(".csv"),
+    "txt": _as_file(".txt"),
+    "jsonl": _as_file(".jsonl"),
+}
+"""Each may refuse its text with a `ChatspaceError`."""
