@@ -69,7 +69,6 @@ def api_cases(size: int) -> Iterator[Case]:
         {"data": ["Hi", _turns(["a"] * 15_000 * size), *[None] * 5]},
     )
     yield "gradio_client's message", "gradio_api/call/chat", {"data": ["a " * 750_000 * size, *[None] * 6]}
-    yield "a password", "login", b"password=" + b"%41" * 500_000 * size
 
 
 def page_cases(size: int) -> Iterator[Case]:
