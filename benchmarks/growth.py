@@ -11,7 +11,7 @@ import sys
 import time
 import tracemalloc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.readers import FRAMES, READERS, REPEATED
 from chatspace import ChatspaceError
@@ -49,6 +49,13 @@ def growth(cost: Callable[[Reader, str], float], read: Reader, usual: str, large
     return large_cost / small_cost, large_cost
 
 
+class Row(NamedTuple):
+    time_ratio: float
+    seconds: float
+    memory_ratio: float
+    text: str
+
+
 def measure(name: str) -> bool:
     read, chance, rows = READERS[name], random.Random(1), []
     seconds(read, "```c\nwarm up\n```")
@@ -57,12 +64,13 @@ def measure(name: str) -> bool:
         usual, large = (before + unit * times + behind for times in (count, 10 * count))
         for texts in ((usual, large), (usual[:-cut], large[:-cut])):
             memory = growth(peak_bytes, read, *texts)[0] if not before else 0
-            rows.append((*growth(seconds, read, *texts), memory, before + unit * 2))
-    ratio, longest, memory = (max(row[column] for row in rows) for column in range(3))
+            rows.append(Row(*growth(seconds, read, *texts), memory, before + unit * 2))
+    ratio, longest = max(row.time_ratio for row in rows), max(row.seconds for row in rows)
+    memory = max(row.memory_ratio for row in rows)
     print(
         f"{name}: at worst {ratio:.1f} times the time, {memory:.1f} times the memory, and {longest:.2f} s", flush=True
     )
-    over = [row for row in rows if max(row[0], row[2]) > MOST_GROWTH]
+    over = [row for row in rows if max(row.time_ratio, row.memory_ratio) > MOST_GROWTH]
     for ratio, longest, memory, text in over:
         print(f"    {text!r}: {ratio:.0f} times the time ({longest:.2f} s), {memory:.0f} times the memory")
     return not over

@@ -29,6 +29,8 @@ from chatspace.web.root_path import RootPath
 log = logging.getLogger("chatspace")
 
 SECONDS_TO_CLOSE = 3
+SECONDS_TO_TELL = 1
+"""For an open page to hear why the model didn't load."""
 
 
 class App:
@@ -146,8 +148,10 @@ class App:
         try:
             while not (self.service.ready or self.service.closing):
                 if self.service.failure:
+                    time.sleep(SECONDS_TO_TELL)
                     raise self.service.failure
                 time.sleep(0.1)
+            sys.setswitchinterval(0.001)  # each step of the model takes the interpreter lock many times
             gc.freeze()  # or each full collection would walk all the libraries, and hold every reply up meanwhile
             while not self.service.closing:
                 time.sleep(1)

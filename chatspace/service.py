@@ -82,6 +82,8 @@ class Service:
 
     @property
     def engine(self) -> Engine:
+        if self.failure:
+            raise NotReady(self.status)
         if self._engine is None or self.closing:
             raise NotReady(CLOSING if self.closing else f"The model isn't ready yet. {self.status}.")
         return self._engine
@@ -95,9 +97,10 @@ class Service:
         except Exception as error:
             log.exception("Loading failed")
             self.failure = LoadError(f"Loading failed with {type(error).__name__}: {error}")
-        if self.failure and not self.raises_failure:
-            log.error("%s", self.failure)
-            self.status = "The model couldn't be loaded. The server's log says why"
+        if self.failure:
+            self.status = f"The model couldn't be loaded. {self.failure}"
+            if not self.raises_failure:
+                log.error("%s", self.failure)
 
     def load_in_background(self) -> None:
         if self._engine is None:
@@ -109,7 +112,9 @@ class Service:
 
     def close(self) -> None:
         """End the open streams, and refuse new ones."""
-        self.closing, self.status = True, "Shutting down"
+        self.closing = True
+        if not self.failure:
+            self.status = "Shutting down"
         if self._engine and self._owns_engine:
             self._engine.close()
 

@@ -25,7 +25,7 @@ from .sources.disk_cache import digest, writable_folder
 from .sources.names import REPO_NAME, short_name, split_name
 from .system.machine import has_gpu_driver, is_zero_gpu
 from .system.subprocesses import limit_cpu_time, run_in_subprocess
-from .text_files import PROMPTS, decode, read_bytes, read_json, read_toml, typed_path
+from .text_files import PROMPTS, decode, read_bytes, read_text, read_toml, typed_path
 
 __all__ = [
     "BASE_URL_KEY",
@@ -75,9 +75,9 @@ __all__ = [
     "opening_of",
     "parts_of",
     "read_bytes",
-    "read_json",
     "read_message",
     "read_messages",
+    "read_text",
     "read_toml",
     "run_in_subprocess",
     "schema_format",

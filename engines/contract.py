@@ -166,6 +166,8 @@ class Engine(ABC):
     """The one that new chats start with. `stream` doesn't add it."""
     open_defaults: frozenset[str] = frozenset()
     """`Sampling` fields that, unless somebody sets them, are left to a server whose values we don't know."""
+    end_tokens: frozenset[str] = frozenset()
+    """The texts of the tokens that end a reply, where they are known."""
     thinks_by_default: bool = True
     """Where it supports `thinking`: whether that is on when nobody says."""
     supports: frozenset[str] = frozenset(SamplingDefaults.model_fields)

@@ -53,6 +53,8 @@ class Attachment(Stored):
     name: str
     text: str
     tokens: int | None = None
+    blank_pages: Items[int] = []
+    """Those of a PDF that have no text, such as scans."""
 
 
 class Stats(Stored):
@@ -80,6 +82,9 @@ class Node(Stored):
     """How many characters of its reasoning and answer the model was given to go on from."""
     tokens: Items[Token] | None = None
     rating: Literal["up", "down"] | None = None
+    comment: str = ""
+    replaces: Items[str] = []
+    """The replies that it goes on from. Continue writes a new message, so that no two tabs ever write the same one."""
 
     @property
     def message(self) -> Message:
@@ -121,6 +126,8 @@ class ChatRecord(Stored):
     version: Literal[2] = 2
     id: str = Field(default_factory=new_id, pattern=ID)
     title: str = ""
+    renamed: int = 0
+    """When the visitor last gave it its title."""
     updated: int = Field(default_factory=now)
     settings: ChatSettings = {}
     nodes: Items[Node] = []

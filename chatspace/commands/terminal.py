@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from chatspace.chat import Chat, ChatReply
-from chatspace.chats.importing import chat_from_messages, read_chats
+from chatspace.chats.importing import chat_from_messages, read_file
 from chatspace.chats.records import export
 from chatspace.engines import (
     ChatspaceError,
@@ -18,7 +18,7 @@ from chatspace.engines import (
     alternating,
     decode,
     open_engine,
-    read_json,
+    read_text,
     typed_path,
 )
 from chatspace.settings import ModelSettings
@@ -156,7 +156,7 @@ class Terminal:
         note(f"Saved to {path}.")
 
     def _load(self, name: str) -> None:
-        records = read_chats(read_json(_path(name, "load")))
+        records = read_file(read_text(_path(name, "load")))
         if len(records) != 1:
             raise InvalidRequest(f"{name} holds {len(records)} chats. Export just one.")
         messages = alternating(records[0].messages(records[0].head, records[0].settings.get("system")))

@@ -50,7 +50,7 @@ SHORTEST_SECONDS, LONGEST_SECONDS = 8, 60
 WORKERS_PER_ADDRESS = 2
 FROM_THE_INNER_ENGINE = (
     *("name", "model", "revision", "precision", "context"),
-    *("defaults", "system_prompt", "supports", "thinks_by_default"),
+    *("defaults", "system_prompt", "supports", "thinks_by_default", "end_tokens"),
 )
 
 

@@ -21,6 +21,7 @@ def about(service: Service, presets: Presets, controls: list[str]) -> dict[str, 
         defaults = default_values(settings.sampling_defaults(), settings.system_prompt)
     return {
         "ready": service.ready,
+        "failure": service.status if service.failure else None,
         "context": engine and engine.context,
         "welcome": _welcome(service, engine, presets),
         "controls": controls,
@@ -43,7 +44,11 @@ def _welcome(service: Service, engine: Engine | None, presets: Presets) -> str:
     link = f"https://huggingface.co/{split_name(engine.model).repo}" if engine and engine.revision else None
     title = settings.title or short_name(engine.model if engine else settings.model)
     examples = settings.examples or presets.examples
-    return str(PARTS.welcome(title, markdown.render(settings.description), engine, link, service.status, examples))
+    return str(
+        PARTS.welcome(
+            title, markdown.render(settings.description), engine, link, service.status, service.failure, examples
+        )
+    )
 
 
 def _fitted(engine: Engine, control: str) -> dict[str, Any]:

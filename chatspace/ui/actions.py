@@ -1,13 +1,13 @@
 """What each thing that a visitor does changes in their chat. Nothing here runs the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Literal
 
 from pydantic import BaseModel
 
-from chatspace.chats.records import Attachment, ChatRecord, Items, Node, characters_in, reply_parts
+from chatspace.chats.records import Attachment, ChatRecord, Ending, Items, Node, characters_in, new_id, reply_parts
 from chatspace.engines import InvalidRequest, Part, Reasoning, Text
-from chatspace.ui.chat_settings import PER_SIDE, SIDES, Values
+from chatspace.ui.chat_settings import SIDES, Values, with_sides_swapped
 from chatspace.ui.tokens import unscored
 
 
@@ -23,7 +23,9 @@ class Action(BaseModel):
         return [Text(self.text)] if self.text else []
 
 
-def apply(action: Action, chat: ChatRecord, values: Callable[[Values, str], Values]) -> list[Node]:
+def apply(
+    action: Action, chat: ChatRecord, values: Callable[[Values, str], Values], end_tokens: Collection[str] = ()
+) -> list[Node]:
     """Change `chat`, and return the replies that the model should now write.
 
     `values` turns the settings that the visitor chose into those that a side may use.
@@ -43,14 +45,15 @@ def apply(action: Action, chat: ChatRecord, values: Callable[[Values, str], Valu
         return answer(chat.add(Node(parent=parent, role="user", parts=action.typed, files=files)).id, may_compare=True)
 
     def going_on(reply: Node) -> list[Node]:
-        """A completion goes on as a completion, and a schema can't be picked up halfway."""
+        """A completion goes on as a completion, and a compared reply with its own side's settings."""
         if reply.text and reply.settings.get("schema"):
             raise InvalidRequest("A reply that follows a schema can't be continued: raise Max tokens, and retry.")
-        kept = {"mode": reply.settings.get("mode", "Chat")} | ({"schema": ""} if reply.text else {})
-        reply.settings = values(chat.settings | kept, "")
-        reply.begun = characters_in(reply.parts)
-        reply.ended, chat.head, chat.compared = None, reply.id, []
-        return [reply]
+        mode = reply.settings.get("mode", "Chat")
+        chosen = (reply.settings if mode == "Compare" else chat.settings) | {"mode": mode}
+        if reply.text:
+            chosen["schema"] = ""
+        reply.settings, reply.begun, reply.ended = values(chosen, ""), characters_in(reply.parts), None
+        return [chat.add(reply)]
 
     if action.do == "show":
         return []
@@ -66,23 +69,42 @@ def apply(action: Action, chat: ChatRecord, values: Callable[[Values, str], Valu
         case "retry", "assistant":
             return answer(node.parent, may_compare=True)
         case "continue", "assistant":
-            return going_on(node)
+            if not any(other.parent == node.id for other in chat.nodes):
+                chat.nodes.remove(node)
+            fresh = {"id": new_id(), "replaces": [*node.replaces, node.id], "rating": None, "comment": ""}
+            return going_on(node.model_copy(update=fresh))
         case "pick", "assistant" if node.tokens and 0 <= action.index < len(node.tokens):
-            kept, others = node.tokens[: action.index], node.tokens[action.index][2]
-            known = [(text, logprob, others) for text, logprob in others if text == action.text]
-            tokens = [*kept, *(known[:1] or unscored(action.text))]
-            parts = reply_parts("".join(token[0] for token in tokens), node.settings)
-            return going_on(
-                chat.add(Node(parent=node.parent, role="assistant", parts=parts, tokens=tokens, settings=node.settings))
-            )
+            picked = _with_token(node, action.index, "" if action.text in end_tokens else action.text)
+            if picked.ended is None:
+                return going_on(picked)
+            chat.add(picked)
         case "undo", "assistant":
-            chat.head, chat.compared = chat.node(node.parent).parent if node.parent else None, []
+            chat.head, chat.compared = _before_turn(chat, node), []
         case "branch", _:
             chat.head, chat.compared = chat.newest_below(node.id), []
         case "keep", "assistant":
-            chat.head, chat.compared = node.id, []
-            chat.settings |= {name: node.settings[name] for name in PER_SIDE if name in node.settings}
+            chat.settings = with_sides_swapped(chat.settings) if node.id in chat.compared[1:] else chat.settings
             chat.settings["mode"] = "Chat"
+            chat.head, chat.compared = node.id, []
         case _:
             raise InvalidRequest("That can't be done with this message.")
     return []
+
+
+def _with_token(reply: Node, index: int, text: str) -> Node:
+    """A sibling with another token at `index`. Without `text`, it ends there."""
+    assert reply.tokens
+    tokens, others = reply.tokens[:index], reply.tokens[index][2]
+    known = [(text, logprob, others) for other, logprob in others if text and other == text]
+    tokens += known[:1] or unscored(text)
+    parts = reply_parts("".join(token[0] for token in tokens), reply.settings)
+    ended: Ending | None = None if text else "stop"
+    return Node(parent=reply.parent, role="assistant", parts=parts, tokens=tokens, settings=reply.settings, ended=ended)
+
+
+def _before_turn(chat: ChatRecord, reply: Node) -> str | None:
+    """The branch that its question was an edit of, or else the message before that question."""
+    question = chat.node(reply.parent) if reply.parent else reply
+    siblings = [node.id for node in chat.nodes if node.parent == question.parent]
+    place = siblings.index(question.id)
+    return chat.newest_below(siblings[place - 1]) if place else question.parent

@@ -1,6 +1,7 @@
 """What the settings panel's values mean to an engine."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,10 @@ from chatspace.chats.records import ChatRecord, Node
 from chatspace.engines import Conversation, Engine, InvalidRequest, Message, Prompt, Sampling, schema_format
 from chatspace.limits import check_json
 
-SLIDERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
+SLIDERS = (
+    *("temperature", "top_p", "max_tokens", "top_k", "min_p"),
+    *("repetition_penalty", "repetition_window", "presence_penalty", "frequency_penalty"),
+)
 SAMPLING = (*SLIDERS, "seed", "stop")
 KINDS = {"system": ("system",), "sampling": SAMPLING}
 """The settings that each kind of preset holds."""
@@ -45,6 +49,11 @@ def plain_name(control: str) -> str:
     return control.removeprefix(SIDES[1])
 
 
+def with_sides_swapped(chosen: Values) -> Values:
+    other = {one + name: two + name for name in PER_SIDE for one, two in (SIDES, SIDES[::-1])}
+    return {other.get(name, name): value for name, value in chosen.items()}
+
+
 def needs(name: str) -> str | None:
     """What an engine must support for a control to be shown."""
     name = plain_name(name)
@@ -66,18 +75,35 @@ def values_for(engine: Engine, chosen: Mapping[str, Any], side: str = "", *, loc
 
 
 def sampling_for(values: Values) -> Sampling:
-    fields = {name: values.get(name) for name in SLIDERS} | {"seed": values.get("seed", "").strip() or None}
+    fields = {name: values.get(name) for name in SLIDERS}
     if "stop" in values:
         fields["stop"] = [line.replace("\\n", "\n") for line in values["stop"].split("\n") if line]
     if values.get("token_view"):
         fields |= {"logprobs": True, "top_logprobs": ALTERNATIVES}
     if values.get("schema", "").strip():
-        try:
-            check_json(values["schema"], "The JSON schema in the settings")
-            fields["response_format"] = schema_format(json.loads(values["schema"]))
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequest(f"The JSON schema in the settings is not valid JSON: {error}.") from None
-    return Sampling(**fields)
+        fields["response_format"] = schema_format(_read_schema(values["schema"]))
+    sampling = Sampling(**fields)
+    if "seed" not in values:
+        return sampling
+    if not re.fullmatch(r"\s*(-?\d{1,18})?\s*", values["seed"]):
+        raise InvalidRequest("The seed in the settings must be a whole number, such as 42, or empty.")
+    # An empty box means no seed, even where the owner has set one.
+    return sampling.model_copy(update={"seed": int(values["seed"]) if values["seed"].strip() else None})
+
+
+def _read_schema(text: str) -> dict[str, Any]:
+    check_json(text, "The JSON schema in the settings")
+    try:
+        schema = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InvalidRequest(
+            f"The JSON schema in the settings has a slip at line {error.lineno}, column {error.colno}."
+        ) from None
+    except (ValueError, RecursionError):
+        schema = None
+    if not isinstance(schema, dict):
+        raise InvalidRequest('The JSON schema in the settings must look like {"type": "object"}.')
+    return schema
 
 
 def prompt_for(chat: ChatRecord, reply: Node, values: Values) -> Prompt:

@@ -99,10 +99,10 @@ class Handlers:
         chat, action = progress.asked.chat, progress.asked.action
         if self._service.settings.lock and action.files:
             raise InvalidRequest("This demo doesn't take files.")
-        known = len(chat.nodes)
-        replies = apply(action, chat, self.values)
+        known = {node.id for node in chat.nodes}
+        replies = apply(action, chat, self.values, self._service.engine.end_tokens if action.do == "pick" else ())
         check_showable(chat)
-        progress.changed = list({node.id: node for node in [*chat.nodes[known:], *replies]}.values())
+        progress.changed = [node for node in chat.nodes if node.id not in known]
         requests = [(prompt_for(chat, node, node.settings), sampling_for(node.settings)) for node in replies]
         for prompt, sampling in requests:
             self._service.check(prompt, sampling)
@@ -140,7 +140,9 @@ class Handlers:
                 if not progress.taken:
                     yield {"done": done, "error": progress.error, "status": None if service.ready else service.status}
                     continue
-                drawing = drawing or _Drawing(progress, self._buttons())
+                drawing = drawing or _Drawing(
+                    progress, self._buttons(), service.engine.context if service.ready else None
+                )
                 view, seconds = await self.lane.run(progress.visitor.address, drawing.timed_view, done)
                 yield view
                 if not done and seconds > 0.004:  # a huge list or table may not take the model's CPU
@@ -152,10 +154,10 @@ class Handlers:
 
 
 class _Drawing:
-    def __init__(self, progress: Progress, can: set[str]) -> None:
+    def __init__(self, progress: Progress, can: set[str], context: int | None) -> None:
         self._progress, self._chat = progress, progress.asked.chat
         self._transcript = Transcript(
-            self._chat, digest(progress.visitor), can, bool(self._chat.settings.get("token_view"))
+            self._chat, digest(progress.visitor), can, bool(self._chat.settings.get("token_view")), context
         )
         self._history: Shown | None = None
 

@@ -15,10 +15,13 @@ from chatspace.ui.transcript import PARTS
 SLIDERS = {
     "temperature": ("Temperature", 0, 2, 0.05),
     "top_p": ("Top-p", 0, 1, 0.01),
+    "max_tokens": ("Max tokens", 1, DEFAULT_CONTEXT, 1),
     "top_k": ("Top-k", 0, 200, 1),
     "min_p": ("Min-p", 0, 1, 0.01),
     "repetition_penalty": ("Repetition penalty", 1, 2, 0.01),
-    "max_tokens": ("Max tokens", 1, DEFAULT_CONTEXT, 1),
+    "repetition_window": ("Repetition window", 0, 512, 1),
+    "presence_penalty": ("Presence penalty", -2, 2, 0.05),
+    "frequency_penalty": ("Frequency penalty", -2, 2, 0.05),
 }
 
 
@@ -100,11 +103,17 @@ class Layout:
 
     def _add(self, name: str, kind: Any, **options: Any) -> None:
         options.setdefault("elem_id", name.replace("_", "-"))
-        self.controls[name] = kind(value=self._defaults[name], interactive=True, **options)
+        self.controls[name] = kind(
+            value=self._defaults[name], interactive=True, elem_classes=f"control-{name}", **options
+        )
 
     def _settings(self, locked: bool) -> None:
         _static(PARTS.settings_head())
         if not locked:
+            with gr.Row(elem_id="sides"):
+                for side, letter in zip(SIDES, "ab", strict=True):
+                    with gr.Column(elem_id=f"side-{letter}-settings"):
+                        self._side(side)
             self._add(
                 "mode",
                 gr.Radio,
@@ -123,9 +132,6 @@ class Layout:
         )
         if locked:
             return
-        for side, letter in zip(SIDES, "ab", strict=True):
-            with gr.Column(elem_id=f"side-{letter}-settings"):
-                self._side(side)
         self._add(
             "schema",
             gr.Textbox,
@@ -146,7 +152,8 @@ class Layout:
             label="System prompt",
             lines=3,
             elem_id=system_id,
-            info="Instructions that the model reads before the chat.",
+            max_lines=8,
+            placeholder="Instructions that the model reads before the chat",
         )
         _static(PARTS.presets("system", SIDES.index(side), "System prompt presets"))
         for name, (label, _, _, step) in SLIDERS.items():
@@ -157,8 +164,10 @@ class Layout:
             side + "stop",
             gr.Textbox,
             label="Stop strings",
-            lines=2,
+            lines=1,
+            max_lines=6,
+            placeholder="One per line",
             elem_id=f"{side}stop-strings",
-            info="The reply ends before any of these. One per line; \\n is a line break.",
+            info="The reply ends before any of these. \\n is a line break.",
         )
         _static(PARTS.presets("sampling", SIDES.index(side), "Sampling presets"))

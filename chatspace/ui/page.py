@@ -82,13 +82,6 @@ class Page:
         ]
         for event, components, name in outputs:
             event(None, None, components, js=f"() => window.chatspace.valuesFor('{name}')", trigger_mode="multiple")
-        gr.on(
-            [control.change for control in controls],
-            None,
-            controls,
-            js="(...values) => { window.chatspace?.controlsChanged(values) }",
-            trigger_mode="always_last",
-        )
 
     @contextlib.contextmanager
     def tab(self, name: str) -> Iterator[None]:
@@ -127,5 +120,5 @@ def _looks() -> dict[str, Any]:
         styles += HtmlFormatter(style=style).get_token_style_defs(scope)
     theme = gr.themes.Base(primary_hue="indigo", neutral_hue="zinc", **fonts)
     # In the head, since Gradio rewrites the selectors of what it is given as `css`, and main.js comes too late.
-    framed = "<script>document.documentElement.classList.toggle('framed', top !== self)</script>"
-    return {"theme": theme, "head": f"{framed}<style>{''.join(styles)}</style>", "footer_links": []}
+    early = f"<script>{(STATIC / 'early.js').read_text(encoding='utf-8')}</script>"
+    return {"theme": theme, "head": f"{early}<style>{''.join(styles)}</style>", "footer_links": []}

@@ -42,7 +42,8 @@ class AboutNode(AboutChat):
 
 
 class Rating(AboutNode):
-    rating: Literal["up", "down"]
+    rating: Literal["up", "down"] | None
+    """`None` withdraws it."""
     comment: str = Field(default="", max_length=limits.COMMENT_CHARACTERS)
 
 
@@ -146,7 +147,7 @@ def build_routes(
                 raise InvalidRequest("This demo doesn't collect feedback.")
             node, engine = asked.chat.node(asked.node), service.engine
             values = handlers.values(node.settings)
-            messages = asked.chat.messages(node.id, values["system"])
+            messages = asked.chat.messages(node.id, values["system"]) if asked.rating else []
             model = {"model": node.model or engine.model, "revision": node.revision, "engine": engine.name}
             rated = {"rating": asked.rating, "comment": asked.comment, "reply": node.id}
             feedback.save(service.visitor(request).address, **rated, messages=messages, settings=values, **model)

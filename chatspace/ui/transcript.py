@@ -33,6 +33,8 @@ ENDINGS = {
     "edited": "Edited.",
     None: "Cut off before it was finished.",
 }
+EMPTY = "The model ended its turn without an answer."
+CONTEXT_FULL = "Cut off: the model's context is full."
 OUT_OF_THINKING = "It reached the length limit while still thinking, so there is no answer yet."
 
 
@@ -59,6 +61,8 @@ def summary(stats: Stats | None) -> str:
 
 
 def _ending(node: Node) -> str:
+    if node.ended == "stop" and not (node.text.strip() or node.message.tool_calls):
+        return EMPTY
     return OUT_OF_THINKING if node.ended == "length" and node.message.thinking else ENDINGS.get(node.ended, "")
 
 
@@ -76,7 +80,10 @@ def check_showable(chat: ChatRecord) -> None:
 class Transcript:
     """Draws one chat for one visitor. `can` is what the engine supports, and "rate" when feedback is on."""
 
-    def __init__(self, chat: ChatRecord, visitor: str, can: Collection[str], token_view: bool) -> None:
+    def __init__(
+        self, chat: ChatRecord, visitor: str, can: Collection[str], token_view: bool, context: int | None = None
+    ) -> None:
+        self._context = context
         self._chat, self._visitor, self._can, self._token_view = chat, visitor, can, token_view
         self._growing: defaultdict[tuple[str, str], markdown.Growing] = defaultdict(markdown.Growing)
         self._deadline, self._tokens_left = math.inf, limits.SHOWN_TOKENS
@@ -99,13 +106,27 @@ class Transcript:
                 html = str(PARTS.tool("Result", node.text))
             else:
                 last = node.id == self._chat.head
-                footer = PARTS.footer(node, children[node.parent], summary(node.stats), _ending(node), self._can, last)
+                full = self._fills_context(node, earlier=at - 1)
+                go_on = last and node.ended != "stop" and not full and (node.is_empty or self._can_go_on(node))
+                ending = CONTEXT_FULL if full else _ending(node)
+                footer = PARTS.footer(node, children[node.parent], summary(node.stats), ending, self._can, last, go_on)
                 html = self._body(node, path[at - 1] if at else None) + str(footer)
             unseen = " unseen" if at < first_seen else ""
             line = str(PARTS.context_line(first_seen)) if at == first_seen > 0 else ""
             role = "user" if node.role == "user" else "assistant"
             shown.append(_message(role, f'{line}<div class="turn {role}{unseen}">{html}</div>'))
-        return shown[::-1]
+        undone = children[end] if end == self._chat.head else []
+        return shown[::-1] + [_message("assistant", PARTS.undone(question)) for question in undone[-1:]]
+
+    def _can_go_on(self, reply: Node) -> bool:
+        return "continue" in self._can and not (reply.text and reply.settings.get("schema"))
+
+    def _fills_context(self, reply: Node, earlier: int) -> bool:
+        """And none of the `earlier` messages before its question is left to make room."""
+        if not (reply.ended == "length" and reply.stats and self._context):
+            return False
+        no_room = reply.settings.get("mode") == "Completion" or earlier <= reply.stats.dropped_messages
+        return no_room and reply.stats.prompt_tokens + reply.stats.completion_tokens >= self._context - 1
 
     def side(self, node: Node, label: str) -> Shown:
         """One of two finished replies that are being compared."""
@@ -137,7 +158,7 @@ class Transcript:
             text = "".join(text for _, text, _ in shown)
             if len(text) <= 2 * characters_in(node.parts) + 1000:  # it is the message's text, with its markers
                 apart = message.reasoning not in text  # as a remote server sends it
-                return (self._fold(message) if apart else "") + str(PARTS.tokens(node, shown))
+                return (self._fold(message) if apart else "") + str(PARTS.tokens(node, shown, self._can_go_on(node)))
         if node.settings.get("mode") == "Completion":
             return str(PARTS.completion(question.message.text if question else "", message.text))
         calls = "".join(str(PARTS.tool(f"Call of {call.name}", call.arguments)) for call in message.tool_calls)

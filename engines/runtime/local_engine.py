@@ -68,6 +68,8 @@ class LocalEngine(Engine):
                 *self._prompter.abilities,
             }
         )
+        pieces = backend.vocabulary.pieces
+        self.end_tokens = frozenset(pieces[token].decode(errors="replace") for token in self._prompter.end_tokens)
         self.thinks_by_default = self._prompter.traits.thinks_by_default
         self._source, self.revision = source, source.revision if source else None
         self.defaults = source.sampling_defaults() if source else Sampling()

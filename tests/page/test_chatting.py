@@ -199,7 +199,8 @@ def test_a_failure_keeps_the_text_so_far(tab):
 def test_attachments(tab, server):
     tab.expected_errors = "status of 400"
     tab.give_file("#attach-file", "locked.pdf", pdf("Hi", "pw"))
-    expect(tab["#notice"]).to_contain_text("locked.pdf is encrypted")
+    expect(tab["#attachments"]).to_contain_text("locked.pdf is encrypted")
+    tab.press("Remove locked.pdf")
     tab.give_file("#attach-file", "gone.txt", b"unwanted")
     tab.give_file("#attach-file", "<b>.pdf", pdf("Ferries run late"))
     expect(tab["#attachments .chip"]).to_have_text(["gone.txt 8 tokens", "<b>.pdf 16 tokens"])

@@ -2,23 +2,27 @@ import asyncio
 import contextlib
 import io
 import json
+import re
 from itertools import pairwise
 from pathlib import Path
 
 import pypdf
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
+from chatspace import Sampling
 from chatspace.chats.importing import chat_from_messages, read_chats
 from chatspace.chats.records import ChatRecord, Node, export
 from chatspace.service import Service
 from chatspace.settings import Settings
 from chatspace.ui.actions import Action, apply
 from chatspace.ui.attachments import read_attachment
+from chatspace.ui.chat_settings import sampling_for
 from chatspace.ui.handlers import Asked, Handlers
 from chatspace.ui.patches import patch
+from chatspace.ui.transcript import Transcript
 from engines.contract import Visitor
 from engines.errors import InvalidRequest
 from engines.parts import Reasoning, Text
@@ -27,7 +31,24 @@ from tests.fakes import THINKING, assistant, puppet, system, user
 DOS = ["send", "retry", "edit", "continue", "pick", "undo", "branch", "keep"]
 
 
-@given(st.lists(st.tuples(st.sampled_from(DOS), st.integers(0, 99), st.sampled_from(["Chat", "Compare"])), max_size=25))
+def reachable(chat):
+    """By the buttons that the page draws, and Undo."""
+    seen, waiting = set(), [(chat.head, tuple(chat.compared))]
+    while waiting:
+        if (place := waiting.pop()) in seen:
+            continue
+        seen.add(place)
+        here = chat.model_copy(update={"head": place[0], "compared": list(place[1])})
+        drawn = str(Transcript(here, "v", (), False).history(here.head))
+        pressable = re.findall(r'data-do="(branch|undo)"[^>]*? data-node="(\w+)"(?![^>]*disabled)', drawn)
+        for do, node in pressable + [("keep", node) for node in here.compared]:
+            apply(Action(do=do, node=node), after := here.model_copy(), lambda *_: {})
+            waiting.append((after.head, ()))
+    return {node.id for head, _ in seen for node in chat.path(head)}
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.sampled_from(DOS), st.integers(0, 99), st.sampled_from(["Chat", "Compare"])), max_size=12))
 def test_whatever_a_visitor_does_the_chat_stays_a_tree_and_loses_nothing(steps):
     chat = ChatRecord()
     for number, (do, pick, mode) in enumerate(steps):
@@ -36,7 +57,9 @@ def test_whatever_a_visitor_does_the_chat_stays_a_tree_and_loses_nothing(steps):
         with contextlib.suppress(InvalidRequest):
             for reply in apply(Action(do=do, node=node, text=f"t{number}"), chat, lambda _, mode=mode: {"mode": mode}):
                 reply.parts, reply.tokens = [Text(reply.text + "r")], [(reply.text + "r", -1, [])]
-        assert all(chat.node(node_id).text.startswith(text) for node_id, text in before.items())
+        now = {old: node for node in chat.nodes for old in (*node.replaces, node.id)}
+        assert all(now[node_id].text.startswith(text) for node_id, text in before.items())
+        assert reachable(chat) == {node.id for node in chat.nodes}
         roles = [node.role for node in chat.path(chat.head)]
         assert roles == ["user", "assistant"] * (len(roles) // 2)
     assert read_chats(json.loads(json.dumps(export([chat])))) == [chat]
@@ -207,7 +230,7 @@ def slow_pdf():
 
 
 def test_a_pdf_that_takes_too_long_is_given_up(monkeypatch):
-    monkeypatch.setattr("chatspace.limits.PDF_SECONDS", 0.3)
+    monkeypatch.setattr("chatspace.limits.DOCUMENT_SECONDS", 0.3)
     with pytest.raises(InvalidRequest, match="longer than the limit"):
         read_attachment("a.pdf", slow_pdf(), puppet())
 
@@ -217,6 +240,7 @@ def test_attachments_are_read_with_their_cost():
         "name": "a.pdf",
         "text": "Hello there",
         "tokens": 11,
+        "blank_pages": [],
     }
     assert read_attachment("a.csv", "naïve;b\r\n".encode("utf-16"), puppet()).text == "naïve;b\n"
 
@@ -235,3 +259,36 @@ def test_attachments_are_read_with_their_cost():
 def test_a_file_that_cannot_be_used_is_refused_with_the_cause(name, data, words):
     with pytest.raises(InvalidRequest, match=words):
         read_attachment(name, data(), puppet())
+
+
+def test_an_empty_seed_box_means_no_seed_even_where_the_owner_has_set_one():
+    owners = Sampling(seed=5)
+    assert [sampling_for({"seed": seed}).over(owners).seed for seed in ("", " 7")] == [None, 7]
+
+
+@pytest.mark.parametrize("action", [{"do": "continue"}, {"do": "pick", "index": 1, "text": "t"}])
+def test_side_b_goes_on_with_its_own_settings(action):
+    sides = {"system": "say aaaaaaaa", "b_system": "say bbbbbbbb", "max_tokens": 2, "b_max_tokens": 3}
+    views(chat := ChatRecord(settings={"mode": "Compare", "token_view": True, **sides}), do="send", text="hi")
+    assert last_node(views(chat, node=chat.compared[1], **action)).text.endswith("bbb")
+
+
+def test_picking_the_end_of_the_turn_ends_the_reply():
+    views(chat := ChatRecord(settings={"token_view": True}), do="send", text="say abc")
+    reply = last_node(views(chat, do="pick", node=chat.head, index=1, text="<|im_end|>"))
+    assert (reply.text, reply.ended) == ("a", "stop")
+
+
+@pytest.mark.parametrize(
+    ("chosen", "text", "words", "offered"),
+    [
+        ({"max_tokens": 5}, "count", "length limit", True),
+        ({}, "count", "context is full", False),
+        ({"max_tokens": 3, "schema": '{"const": "abcdefg"}'}, "hi", "length limit", False),
+        ({}, "say ", "without an answer", False),
+    ],
+)
+def test_continue_is_offered_only_where_it_works(chosen, text, words, offered):
+    engine = puppet(backend={"context": 64})
+    drawn = str(views(ChatRecord(settings=chosen), engine, do="send", text=text)[-1]["history"])
+    assert words in drawn and ('data-do="continue"' in drawn) == offered

@@ -51,15 +51,13 @@ def test_browsers_see_nothing_of_each_other_and_tabs_overwrite_nothing(tab, visi
     titles(second).click()
     expect(second.questions).to_have_text(["shared"])
     tab.send("from the first tab")
-    second.set("#temperature", 1.5)  # which saves a chat that is by now out of date
+    second.set("#temperature", 1.5)
     until(lambda: json.loads(tab.download("Export all"))["chats"][0]["settings"])
     tab.reload()
     expect(tab.questions).to_have_count(2)
     second.send("from the second tab")
     second.reload()
-    expect(second.questions).to_have_text(["shared", "from the second tab"])
-    second.press("Previous version")
-    expect(second.questions).to_have_text(["shared", "from the first tab"])
+    expect(second.questions).to_have_text(["shared", "from the first tab", "from the second tab"])
 
 
 def test_a_reload_keeps_the_part_received_and_the_draft(tab):

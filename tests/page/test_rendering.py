@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chatspace.chats.records import Attachment, ChatRecord, Node
-from chatspace.ui.markdown import DISPLAY, INLINE, Growing, render
+from chatspace.ui.markdown import Growing, render
+from chatspace.ui.markdown.formulas import DISPLAY, INLINE
 from chatspace.ui.tokens import tokens_of
 from chatspace.ui.transcript import Transcript
 from engines.parsing.parser import parts_of
@@ -140,3 +141,69 @@ def test_tokens_line_up_with_the_text():
     pieces = [b" a", "🦙".encode()[:2], "🦙".encode()[2:], b" bEN", b"D"]
     logprobs = [TokenLogprob(piece, -1, (TokenLogprob(b"z", -2), TokenLogprob(b"\xf0", -3))) for piece in pieces]
     assert tokens_of("a🦙 b", logprobs) == [("a", -1, [("z", -2)]), ("🦙", -2, []), (" b", -1, [("z", -2)])]
+
+
+def formulas_in(text):
+    return re.findall(f"[{INLINE}{DISPLAY}](.*?)[{INLINE}{DISPLAY}]", visible(render(text)), re.DOTALL)
+
+
+BROKEN_UP = "\na\n=\n\n+ b\n- c\n# 1\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "sources"),
+    [
+        (f"So:\n$${BROKEN_UP}$$\nDone.", [BROKEN_UP]),
+        (f"1. Then \\[{BROKEN_UP}\\] and \\[{BROKEN_UP}\\]", [BROKEN_UP] * 2),
+        ("半径为$r$，价格是$5，面积为$S$", ["r", "S"]),
+        ("the $n$th, $ x = 5 $ and $\\$4.50$", ["n", " x = 5 ", "\\$4.50"]),
+        ("It costs $5 and $x$ is $50%$", ["x", "50\\%"]),
+        (
+            "\\begin{aligned}\na &= 1 \\\\\n\n- b\n\\end{aligned}",
+            ["\\begin{aligned}\na &= 1 \\\\\n\n- b\n\\end{aligned}"],
+        ),
+        ("Price: $$\n\n- Good\n\nPrice: $$$", []),
+    ],
+)
+def test_formulas_as_models_write_them(text, sources):
+    assert formulas_in(text) == sources
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("2*3*4 and x**2 + y**2", "__init__ and a_1 + b_2", "x\n=\ny", "5 $ + 3 $ = 8 $", "Use <br> here"),
+        *("$\\frac{1}{2$", "\\(a}\\)", "half \\(a", "$$\na\n=\n+ b\n- c", "\\[\na \\\\\n- b"),
+    ],
+)
+def test_no_sign_is_eaten(text):
+    assert visible(render(text)).strip() == text
+
+
+@pytest.mark.parametrize(
+    ("text", "markup"),
+    [
+        ("**注意：**请", "<strong>注意：</strong>请"),
+        ("**B**old and *so*", "<strong>B</strong>old and <em>so</em>"),
+        ("Title\n===", "<h1"),
+        ("1. a\n100. b", 'value="100"'),
+        ("مرحبا", 'dir="auto"'),
+        ("import os\n\nThis is **prose** now.", "import os</code></pre></div><p"),
+    ],
+)
+def test_marks_that_were_meant_are_drawn(text, markup):
+    assert markup in render(text)
+
+
+@pytest.mark.parametrize(
+    ("row", "cells"),
+    [
+        ("| $P(H|E)$ | last |", [f"{INLINE}P(H|E){INLINE}", "last"]),
+        ("| `a || b` | last |", ["a || b", "last"]),
+        ("| a<br>b | `<br>` |", ["a\nb", "<br>"]),
+        ("| $5 | $10 | more |", ["$5", "$10 | more"]),
+    ],
+)
+def test_every_word_of_a_table_row_shows(row, cells):
+    drawn = render(f"| $|x|$ | b |\n|---|---|\n{row}")
+    assert [visible(cell) for cell in re.findall("<td>(.*?)</td>", drawn, re.DOTALL)] == cells

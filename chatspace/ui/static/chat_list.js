@@ -1,8 +1,10 @@
 // The list of saved chats: search, rename, delete, export and import.
 
-import { $, ask, copiesFrom, element, notify } from "./dom.js";
+import { ask, confirmed } from "./dialog.js";
+import { $, copiesFrom, element, notify } from "./dom.js";
+import { wordsOf } from "./merge.js";
 import { post } from "./server.js";
-import { current, isOld, open, remove, session, slim } from "./session.js";
+import { current, open, remove, session, slim, upgrade } from "./session.js";
 import * as store from "./store.js";
 
 let latest = 0;
@@ -15,16 +17,17 @@ export async function showList() {
   let rows = await store.listing().catch(() => []);
   const own = rows.find((row) => row.id === session.chat.id);
   if (own) session.chat.title = own.title;
-  $("#chat-title").textContent = session.chat.head ? session.chat.title : "";
+  $("#chat-title").textContent = session.chat.nodes.length ? session.chat.title : "";
   if (!document.body.classList.contains("chats-open")) return;
   if (words) {
     const has = (text) => text.toLowerCase().includes(words);
-    const found = (await store.all()).filter((chat) => has(chat.title) || chat.nodes.some((node) => has(store.wordsOf(node))));
+    const found = (await store.all()).filter((chat) => has(chat.title) || chat.nodes.some((node) => has(wordsOf(node))));
     const ids = new Set(found.map((chat) => chat.id));
     rows = rows.filter((row) => ids.has(row.id));
   }
   if (turn !== latest) return;
-  const focused = document.activeElement.closest("#chat-list li")?.dataset.id;
+  const focused = document.activeElement.closest("#chat-list li") && document.activeElement;
+  const [focusedId, focusedCommand] = focused ? [idAt(focused), focused.dataset.do] : [];
   const items = rows.map(({ id, title }) => {
     const [name, ...buttons] = copiesFrom("#chat-row");
     name.textContent = title || "Untitled";
@@ -32,7 +35,7 @@ export async function showList() {
     return element("li", { "data-id": id }, name, ...buttons);
   });
   $("#chat-list").replaceChildren(...(items.length ? items : [element("li", { class: "hint" }, words ? "Nothing found." : "No chats yet.")]));
-  items.find((item) => item.dataset.id === focused)?.firstElementChild.focus();
+  items.find((item) => item.dataset.id === focusedId)?.querySelector(`[data-do=${focusedCommand}]`).focus();
 }
 
 function download(name, text, type) {
@@ -53,16 +56,17 @@ function openChat() {
 async function inParts(file) {
   const most = session.about.limits.body;
   const data = file.size > most / 8 ? await new Response(file).json().catch(() => null) : null;
-  if (!Array.isArray(data?.chats)) return [file];
+  const listed = Array.isArray(data) && !data[0]?.role ? data : data?.chats; // other apps export a bare list
+  if (!Array.isArray(listed)) return [file];
   const parts = [];
   let size = Infinity;
-  for (const chat of data.chats) {
+  for (const chat of listed) {
     const length = JSON.stringify(chat).length;
     if (size + length > most / 8) parts.push([]), (size = 0);
     parts.at(-1).push(chat);
     size += length;
   }
-  return parts.map((chats) => new Blob([JSON.stringify({ ...data, chats })]));
+  return parts.map((chats) => new Blob([JSON.stringify(listed === data ? chats : { ...data, chats })]));
 }
 
 /** The server checks the file. Nothing is stored until all of it has passed. */
@@ -70,11 +74,12 @@ async function importFile(file) {
   const chats = [];
   for (const part of await inParts(file)) chats.push(...(await current(part)));
   for (const { id } of chats) {
-    const stored = await store.get(id); // it can only be merged with a chat of its own version
-    if (stored && isOld(stored)) await store.replace(...(await current([stored])));
+    const stored = await store.get(id);
+    if (stored) await upgrade(stored);
   }
   await store.saveAll(chats);
-  if (chats.length === 1) await open(chats[0].id);
+  const shown = chats.length === 1 ? chats[0] : chats.find(({ id }) => id === session.chat.id);
+  if (shown) await open(shown.id);
   notify(`Imported ${chats.length} chat${chats.length === 1 ? "" : "s"}.`);
 }
 
@@ -87,8 +92,7 @@ export const listCommands = {
   },
   async delete(button) {
     const [id, title] = [idAt(button), button.closest("li").firstElementChild.textContent];
-    if ((await ask({ title: "Delete this chat?", note: title, confirm: "Delete" })) === null) return;
-    await remove(id);
+    if (await confirmed({ title: "Delete this chat?", note: title, confirm: "Delete" })) await remove(id);
   },
   import: () => $("#import-file").click(),
   "export-json": () => exportChats(openChat().title || "chat", [session.chat]),

@@ -1,11 +1,10 @@
-// The message box and its attachments. Nothing leaves the box until the server has taken it.
+// The message box. Nothing leaves the box until the server has taken it.
 
-import { $, copiesFrom, element, notify, recall, remember } from "./dom.js";
-import { post } from "./server.js";
+import { allRead, clearFiles, files, putBackFiles } from "./attachments.js";
+import { $, notify, recall, remember } from "./dom.js";
 import { act, isWriting, session } from "./session.js";
 
-let files = [];
-let reading = Promise.resolve();
+let started;
 let sending = false;
 
 const box = () => $("#message textarea, #message input");
@@ -20,62 +19,45 @@ export function focusBox() {
   if (!onTouchScreen()) box().focus({ preventScroll: true });
 }
 
-function showFiles(now) {
-  files = now;
-  const chips = files.map((file) => {
-    const cost = element("small", {}, file.tokens ? ` ${file.tokens.toLocaleString("en")} tokens` : "");
-    const [button] = copiesFrom("#attachment-row");
-    button.ariaLabel = button.title = `Remove ${file.name}`;
-    return element("span", { class: "chip" }, file.name, cost, button);
-  });
-  $("#attachments").replaceChildren(...chips);
-}
-
 export function putBack(message) {
   type([message.text, box().value].filter(Boolean).join("\n\n"));
-  showFiles([...message.files, ...files]);
+  putBackFiles(message.files);
   focusBox();
 }
 
 async function send() {
   if (sending || (isWriting() && !document.body.classList.contains("stopping"))) return;
   sending = true;
+  await started;
   const { chat } = session;
-  await reading;
-  const [text, sent] = [box().value, files];
+  const ready = await allRead();
+  const [text, sent] = [box().value, files()];
   const taken = () => {
     if (box().value.startsWith(text)) type(box().value.slice(text.length)); // keep what was typed meanwhile
-    showFiles(files.filter((file) => !sent.includes(file)));
+    clearFiles(sent);
     sending = false;
   };
-  if (!(text.trim() || sent.length) || !(await act({ do: "send", text, files: sent }, taken, chat))) sending = false;
-}
-
-function attach(chosen) {
-  if (!$("#attach-file")) return;
-  notify();
-  for (const file of chosen) {
-    reading = reading.then(async () => {
-      const most = session.about.limits.upload;
-      if (file.size > most) throw new Error(`${file.name} is larger than the limit of ${most / 2 ** 20} MB.`);
-      const read = await post(`attach?name=${encodeURIComponent(file.name)}`, file);
-      showFiles([...files, read]);
-    }).catch((error) => notify(error.message));
-  }
+  if (!ready) notify("Your message wasn't sent, because a file was refused. Send it again to go on without that file.");
+  if (!ready || !(text.trim() || sent.length) || !(await act({ do: "send", text, files: sent }, taken, chat))) sending = false;
 }
 
 export const composerCommands = {
   send: () => (focusBox(), send()),
-  attach: () => $("#attach-file").click(),
-  detach: (button) => showFiles(files.filter((_, at) => $("#attachments").children[at] !== button.parentElement)),
-  example: (button) => (type(button.textContent), focusBox(), send()),
+  example(button) {
+    focusBox();
+    if (!box().value) return type(button.textContent), send();
+    if (!isWriting()) act({ do: "send", text: button.textContent }); // what is typed stays in the box
+  },
 };
 
-export function connectComposer() {
+/** `opened` resolves once there is a chat to send to. */
+export function connectComposer(opened) {
+  started = opened;
   const draft = recall("sessionStorage", "draft");
   if (draft && !box().value) putBack(draft);
-  addEventListener("pagehide", () => remember("sessionStorage", "draft", { text: box().value, files }));
+  addEventListener("pagehide", () => remember("sessionStorage", "draft", { text: box().value, files: files() }));
   box().setAttribute("aria-label", "Message");
+  box().dir = "auto";
   const onKey = (event) => {
     if (event.key !== "Enter" || event.target !== box()) return;
     event.stopPropagation(); // Gradio has its own idea of Enter
@@ -86,12 +68,6 @@ export function connectComposer() {
   };
   document.addEventListener("keydown", onKey, true);
   document.addEventListener("keypress", (event) => event.target === box() && event.stopPropagation(), true);
-  document.addEventListener("change", ({ target }) => {
-    if (target.id === "attach-file") attach([...target.files]), (target.value = "");
-  });
-  $("#main").addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
-  $("#main").addEventListener("drop", (event) => {
-    if (event.dataTransfer.files.length) event.preventDefault(), attach([...event.dataTransfer.files]);
-  });
+  if (window.chatspaceSentEarly && !onTouchScreen()) send();
   focusBox();
 }

@@ -1,4 +1,4 @@
-// Small tools for the page: elements, the notice, the dialog, and requests to the server.
+// Small tools for the page: elements, the notice, storage and the clipboard.
 
 export const $ = (selector) => document.querySelector(selector);
 
@@ -24,26 +24,6 @@ export function notify(text, label = "", onClick = null) {
   $("#notice").hidden = !text;
   words.textContent = text ?? "";
   Object.assign(button, { textContent: label, hidden: !label, onclick: () => (notify(), onClick()) });
-}
-
-/** Resolves to the text or choice, or to null if the dialog is closed. */
-export function ask({ title, note = "", text = null, line = null, confirm = "", choices = [] }) {
-  const dialog = $("#dialog");
-  const [heading, paragraph, area, input, list, buttons] = dialog.firstElementChild.children;
-  heading.textContent = title;
-  paragraph.textContent = note;
-  Object.assign(area, { value: text ?? "", hidden: text === null, readOnly: !confirm });
-  Object.assign(input, { value: line ?? "", hidden: line === null });
-  Object.assign(buttons.firstElementChild, { textContent: confirm, hidden: !confirm });
-  list.replaceChildren(...choices.map((parts, index) => element("button", { class: "plain", value: index }, ...parts)));
-  dialog.returnValue = "";
-  dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.onclose = () => {
-      const pressed = dialog.returnValue;
-      resolve(pressed === "" ? null : pressed !== "ok" ? Number(pressed) : line === null ? area.value : input.value);
-    };
-  });
 }
 
 /** A browser may forbid storage altogether. */

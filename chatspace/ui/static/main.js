@@ -1,18 +1,22 @@
 // Starts the page's script, which does what Python can't: storage, the keyboard, the clipboard and dialogs.
 
+import { attachmentCommands, connectAttachments } from "./attachments.js";
 import { connectList, listCommands, showList } from "./chat_list.js";
 import { composerCommands, connectComposer, focusBox } from "./composer.js";
-import { $, notify, sleep } from "./dom.js";
+import { $, notify, recall, remember, sleep } from "./dom.js";
+import { connectFrame } from "./frame.js";
 import { connectMessages, messageCommands, showContext } from "./messages.js";
 import { post, Refusal } from "./server.js";
 import { act, connect, open, session, stop } from "./session.js";
-import { connectSettings, controlValues, listPresets, presetCommands, readControls, showMode, showSettings } from "./settings.js";
+import { connectSettings, controlValues, presetCommands, showSettings } from "./settings.js";
+import { connectSteady, whenReleased } from "./steady.js";
 import { connectTabs, showTab, tabCommands } from "./tabs.js";
 
 const PANELS = ["chats", "settings"];
+const COVERING = "(max-width: 1000px)";
 
 const isOpen = (panel) => document.body.classList.contains(`${panel}-open`);
-const panelsCover = () => matchMedia("(max-width: 1000px)").matches;
+const panelsCover = () => matchMedia(COVERING).matches;
 
 function setPanel(panel, wanted) {
   document.body.classList.toggle(`${panel}-open`, wanted);
@@ -23,6 +27,7 @@ function togglePanel(panel) {
   const wanted = !isOpen(panel);
   if (panelsCover()) PANELS.forEach((other) => setPanel(other, false));
   setPanel(panel, wanted);
+  if (panel === "settings" && !panelsCover()) remember("localStorage", "settings-closed", !wanted);
   $(`${wanted ? `#${panel}` : "header"} [data-do="toggle-${panel}"]`).focus();
   if (panel === "chats") showList();
 }
@@ -30,6 +35,7 @@ function togglePanel(panel) {
 const uncover = () => panelsCover() && PANELS.filter(isOpen).forEach(togglePanel);
 
 const commands = {
+  ...attachmentCommands,
   ...composerCommands,
   ...messageCommands,
   ...listCommands,
@@ -43,11 +49,16 @@ const commands = {
   "toggle-settings": () => togglePanel("settings"),
 };
 
-async function onClick({ target }) {
+/** The second half of a double click would land on whatever has taken the button's place: Stop, or the next Undo. */
+const REPEATABLE = ["branch", "toggle-chats", "toggle-settings"];
+
+async function onClick({ target, detail }) {
   if (target.id === "app") return uncover(); // the shade beside a panel
   const button = target.closest("[data-do], #send, #stop");
+  const name = button?.dataset.do ?? button?.id;
+  if (detail > 1 && !REPEATABLE.includes(name)) return;
   try {
-    await commands[button?.dataset.do ?? button?.id]?.(button);
+    await commands[name]?.(button);
   } catch (error) {
     notify(error.message);
   }
@@ -83,6 +94,7 @@ async function askAbout() {
 async function awaitModel(redraw) {
   if (session.about.ready) return;
   while (!session.about.ready) {
+    if (session.about.failure) notify(session.about.failure);
     await sleep(400);
     session.about = await askAbout();
     redraw("welcome");
@@ -94,29 +106,32 @@ async function awaitModel(redraw) {
 
 export async function start(trigger) {
   const about = askAbout();
+  connectFrame();
   while (!["#dialog", "#search", "header", "#message textarea", "#live"].every($)) await new Promise(requestAnimationFrame);
   session.about = await about;
-  const redraw = (part) => trigger(EVENTS[part]);
+  const redraw = (part) => (part === "sides" ? whenReleased(() => trigger(EVENTS.sides)) : trigger(EVENTS[part]));
   $(".direct").href = location.href;
   window.chatspace = {
     valuesFor(part) {
       const values = VALUES[part]();
       return values.length > 1 || part === "history" ? values : values[0];
     },
-    controlsChanged: (values) => readControls(values).includes("token_view") && session.chat.head && act({ do: "show" }),
   };
   connectSettings(redraw);
   connectMessages();
   connectList();
   connectTabs();
-  session.addEventListener("changed", () => (showContext(), showMode()));
-  PANELS.forEach((panel) => setPanel(panel, false));
+  connectSteady(session);
+  connectAttachments();
+  session.addEventListener("changed", showContext);
+  setPanel("chats", false);
+  setPanel("settings", session.about.controls.includes("system") && !panelsCover() && !recall("localStorage", "settings-closed"));
+  matchMedia(COVERING).addEventListener("change", () => panelsCover() && PANELS.forEach((panel) => setPanel(panel, false)));
   const opened = connect(redraw);
-  connectComposer();
+  connectComposer(opened);
   document.addEventListener("click", onClick);
   document.addEventListener("keydown", onKey);
   redraw("welcome");
-  listPresets();
   await opened;
   document.body.classList.add("started");
   await awaitModel(redraw);

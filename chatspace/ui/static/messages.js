@@ -1,9 +1,10 @@
 // The buttons on messages, the context meter, and following a reply as it grows.
 
 import { focusBox, putBack } from "./composer.js";
-import { $, ask, copy, element, notify } from "./dom.js";
+import { ask, askAndUse, OTHER } from "./dialog.js";
+import { $, copy, element, notify } from "./dom.js";
 import { post } from "./server.js";
-import { act, isWriting, nodeOf, save, session, slim, textOf } from "./session.js";
+import { act, isBusy, nodeOf, save, session, slim, textOf } from "./session.js";
 
 const FEEDBACK_NOTE =
   "Sending this saves the chat up to this reply, with its attachments, its settings and your comment, " +
@@ -11,31 +12,41 @@ const FEEDBACK_NOTE =
 
 const nodeAt = (button) => nodeOf(button.dataset.node);
 
-/** Redrawing replaces the button that was pressed, so the keyboard's place is put back. */
 const simply = (name) => async (button) => {
-  if (isWriting()) return;
-  const turn = [...document.querySelectorAll("#history .turn")].indexOf(button.closest(".turn"));
-  await act({ do: name, node: button.dataset.node });
-  if (name !== "branch") return focusBox();
-  await new Promise(requestAnimationFrame);
-  requestAnimationFrame(() => document.querySelectorAll("#history .turn")[turn]?.querySelector(".branches :enabled")?.focus());
+  if (!isBusy()) focusBox(), await act({ do: name, node: button.dataset.node });
 };
 
-async function rate(button, rating) {
-  const title = rating === "up" ? "What was good?" : "What was wrong?";
-  const comment = await ask({ title, note: FEEDBACK_NOTE, text: "", confirm: "Send feedback" });
-  if (comment === null) return;
-  await post("rate", { chat: slim(), node: button.dataset.node, rating, comment });
-  nodeAt(button).rating = rating;
-  await save();
-  await act({ do: "show" });
-  notify("Thank you. Your feedback was sent.");
+/** Redrawing replaces the button that was pressed, so the keyboard's place is put back. */
+async function branch(button) {
+  if (isBusy()) return;
+  const turn = [...document.querySelectorAll("#history .turn")].indexOf(button.closest(".turn"));
+  await act({ do: "branch", node: button.dataset.node });
+  await new Promise(requestAnimationFrame);
+  await new Promise(requestAnimationFrame);
+  const arrows = [...(document.querySelectorAll("#history .turn")[turn]?.querySelectorAll(".branches :enabled") ?? [])];
+  const same = arrows.find((arrow) => arrow.ariaLabel === button.ariaLabel) ?? arrows[0];
+  if (document.activeElement === document.body || document.activeElement === button) same ? same.focus() : focusBox();
+}
+
+function rate(button, chosen) {
+  const { id, rating, comment } = nodeAt(button);
+  const { chat } = session;
+  const title = chosen === "up" ? "What was good?" : "What was wrong?";
+  const question = { title, note: FEEDBACK_NOTE, text: comment, confirm: "Send feedback", other: rating ? "Withdraw my rating" : "" };
+  return askAndUse(`rate ${id}`, question, async (answer) => {
+    const rated = answer === OTHER ? { rating: null, comment: "" } : { rating: chosen, comment: answer };
+    await post("rate", { chat: slim(chat), node: id, ...rated });
+    Object.assign(nodeOf(id, chat) ?? {}, rated);
+    await save(chat);
+    await act({ do: "show" });
+    notify(rated.rating ? "Thank you. Your feedback was sent." : "Your rating was withdrawn.");
+  });
 }
 
 export const messageCommands = {
   retry: simply("retry"),
   continue: simply("continue"),
-  branch: simply("branch"),
+  branch,
   keep: simply("keep"),
   "rate-up": (button) => rate(button, "up"),
   "rate-down": (button) => rate(button, "down"),
@@ -44,18 +55,19 @@ export const messageCommands = {
 
   async undo(button) {
     const question = nodeOf(nodeAt(button).parent);
-    if (!isWriting() && (await act({ do: "undo", node: button.dataset.node })) && question) putBack({ text: textOf(question), files: question.files });
+    if (!isBusy() && (await act({ do: "undo", node: button.dataset.node })) && question) putBack({ text: textOf(question), files: question.files });
   },
 
   async edit(button) {
     const node = nodeAt(button);
-    let text = textOf(node);
     const confirm = node.role === "user" ? "Send" : "Save";
-    // A refused edit comes back to the dialog, so that it isn't lost.
-    for (let note = "The present version stays, as another branch."; !isWriting(); note = $("#notice span").textContent) {
-      text = await ask({ title: "Edit message", note, text, confirm });
-      if (text === null || (await act({ do: "edit", node: node.id, text }))) return;
-    }
+    const question = { title: "Edit message", note: "The present version stays, as another branch.", text: textOf(node), confirm };
+    if (isBusy()) return;
+    await askAndUse(`edit ${node.id}`, question, (text) =>
+      new Promise((taken, refuse) =>
+        act({ do: "edit", node: node.id, text }, taken).then(() => refuse(new Error($("#notice span").textContent))),
+      ).then(focusBox),
+    );
   },
 
   async prompt(button) {
@@ -67,18 +79,21 @@ export const messageCommands = {
     const index = Number(span.dataset.index);
     const [text, logprob, others] = nodeAt(span).tokens[index];
     const percent = (value) => `${(100 * Math.exp(value)).toFixed(1)}%`;
+    const canPick = others.length && span.closest(".can-pick");
+    const listed = others.map(([other, value]) => `${JSON.stringify(other)} ${percent(value)}`).join(" · ");
     const picked = await ask({
       title: `${JSON.stringify(text)}: ${percent(logprob)}`,
-      note: others.length ? "Pick a token to go on from it, in a new branch." : "",
-      choices: others.map(([other, value]) => [element("code", {}, JSON.stringify(other)), percent(value)]),
+      note: canPick ? "Pick a token to go on from it, in a new branch." : listed,
+      choices: (canPick ? others : []).map(([other, value]) => [element("code", {}, JSON.stringify(other)), percent(value)]),
     });
-    if (picked !== null && !isWriting()) act({ do: "pick", node: span.dataset.node, index, text: others[picked][0] });
+    if (picked !== null && !isBusy()) act({ do: "pick", node: span.dataset.node, index, text: others[picked][0] });
   },
 };
 
 export function showContext() {
   const stats = nodeOf(session.chat.head)?.stats;
   const [used, size] = [stats ? stats.prompt_tokens + stats.completion_tokens : 0, session.about?.context];
+  $("#dropped").textContent = stats?.dropped_messages ? `The first ${stats.dropped_messages} messages no longer fit.` : "";
   $("#context").hidden = !used || !size;
   if (!used || !size) return;
   $("#context meter").value = used / size;

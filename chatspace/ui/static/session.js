@@ -1,6 +1,7 @@
 // The open chat, and the actions on chats. A chat's actions run one at a time, and go on while another is open.
 
 import { $, newId, notify, recall, remember } from "./dom.js";
+import { withoutReplaced, wordsOf } from "./merge.js";
 import { Run } from "./runs.js";
 import { post, toJson } from "./server.js";
 import * as store from "./store.js";
@@ -8,10 +9,10 @@ import * as store from "./store.js";
 const SAVE_EVERY_MS = 1000;
 const WRITES = ["send", "retry", "edit", "continue", "pick"];
 
-/** Dispatches "opened" when the chat or its settings are replaced, "writing" as a reply begins, and "changed". */
+/** Dispatches "opened" when the chat is replaced, "settings" when those are, "writing" as a reply begins, and "changed". */
 export const session = Object.assign(new EventTarget(), { chat: null, about: null, history: [], sides: [] });
 
-const running = new Map(); // by chat id: { chat, run, writes }
+const running = new Map(); // by chat id: { chat, run, writes, changes }
 const turns = new WeakMap(); // by chat: its last action
 const deleted = new WeakSet();
 let redraw;
@@ -19,16 +20,40 @@ let openings = 0;
 
 export const nodeOf = (id, chat = session.chat) => chat.nodes.find((node) => node.id === id);
 export const textOf = (node) => node.parts.flatMap((part) => (part.type === "text" ? [part.text] : [])).join("");
+export const isBusy = () => Boolean(running.get(session.chat.id)?.changes);
 export const isWriting = () => Boolean(running.get(session.chat.id)?.writes);
 const emit = (name) => session.dispatchEvent(new Event(name));
 const blank = (settings) => ({ ...structuredClone(session.about.blank), id: newId(), updated: Date.now(), settings });
 
-export async function save(options, chat = session.chat) {
+const drawnFrom = ({ head, compared, nodes, settings }) =>
+  JSON.stringify([head, compared, settings.token_view, nodes.map((node) => [node.id, node.ended, node.rating, wordsOf(node).length])]);
+
+function sayUnsaved(error) {
+  const cause = error?.name === "QuotaExceededError" ? "is full" : "is blocked";
+  if ($("#unsaved").hidden) notify(`This browser's storage ${cause}, so this chat isn't being saved. You can go on, and export it.`);
+  $("#unsaved").hidden = false;
+}
+
+/** Saves our changes, and shows those of other tabs. */
+async function sync(chat) {
   if (!chat.nodes.length || deleted.has(chat)) return;
-  await store.save(chat, options).catch((error) => {
-    const cause = error?.name === "QuotaExceededError" ? "is full" : "is blocked";
-    notify(`This browser's storage ${cause}, so this chat isn't being saved. You can go on, and export it.`);
-  });
+  const before = await store.save(chat).catch(sayUnsaved);
+  if (before === null) {
+    if (chat === session.chat) notify("This chat was deleted in another tab.");
+    return letGo(chat.id);
+  }
+  if (!before || chat !== session.chat) return;
+  $("#unsaved").hidden = true;
+  const names = Object.keys({ ...before.settings, ...chat.settings });
+  if (names.some((name) => before.settings[name] !== chat.settings[name])) emit("settings");
+  if (drawnFrom(before) !== drawnFrom(chat)) act({ do: "show" });
+}
+
+/** A chat isn't stored before its first message, so until then the tab keeps its settings. */
+export async function save(chat = session.chat) {
+  if (!chat.nodes.length) return void remember("sessionStorage", "unsent", chat.settings);
+  await sync(chat);
+  store.announce(running.get(chat.id)?.writes ? null : chat.id);
 }
 
 /** The chat as the server needs it. Only the newest tokens are sent, and the rest stay in the store. */
@@ -41,8 +66,6 @@ export function slim(chat = session.chat) {
 /** Chats of any version, or a file's bytes, as chats of the present version. Only the server knows the formats. */
 export const current = async (chats) =>
   (await post("import", chats instanceof Blob ? chats : { ...session.about.envelope, chats })).chats;
-
-export const isOld = (chat) => chat.version !== session.about.blank.version;
 
 function inTurn(chat, job) {
   const result = (turns.get(chat) ?? Promise.resolve()).then(job);
@@ -62,20 +85,22 @@ function noteRuns() {
 /** Without an `action`, it takes up a run from before a reload. */
 async function follow(chat, run, action, onTaken) {
   const writes = !action || WRITES.includes(action.do);
+  const changes = action?.do !== "show";
   const asked = action && { chat: slim(chat), action };
   let savedAt = 0;
   let failure = null;
   const onChange = () => {
     if (run.view?.nodes) {
       const first = !savedAt;
-      take(chat, run.view);
+      if (!chat.nodes.length) remember("sessionStorage", "unsent", null);
+      if (changes) take(chat, run.view);
       if (first) onTaken?.(), noteRuns();
-      if (!run.view.done && Date.now() - savedAt > SAVE_EVERY_MS) save({ quietly: !first }, chat);
+      if (!run.view.done && Date.now() - savedAt > SAVE_EVERY_MS) (first ? save : sync)(chat);
       if (first || Date.now() - savedAt > SAVE_EVERY_MS) savedAt = Date.now();
     }
     show(chat, run);
   };
-  running.set(chat.id, { chat, run, writes });
+  running.set(chat.id, { chat, run, writes, changes });
   if (action && writes && chat === session.chat) notify(), emit("writing");
   show(chat, run);
   if (new Blob([toJson(asked ?? "")]).size > session.about.limits.body - 4096) {
@@ -84,7 +109,8 @@ async function follow(chat, run, action, onTaken) {
     await run.follow(asked, onChange).catch((error) => (failure = error.message));
   }
   const taken = Boolean(run.view?.nodes);
-  if (taken && action?.do !== "show") await save({}, chat);
+  if (run.view?.settings) (chat.settings = run.view.settings), emit("settings");
+  if (taken && changes) await sync(chat), store.announce(chat.id);
   if (taken && writes && run.view.done) run.forget();
   running.delete(chat.id);
   noteRuns();
@@ -94,7 +120,6 @@ async function follow(chat, run, action, onTaken) {
 }
 
 function report(chat, { view }, action, failure) {
-  if (view?.settings) (chat.settings = view.settings), emit("opened");
   emit("changed");
   if (view?.done) return view.error && notify(view.error);
   if (view?.nodes || !action) {
@@ -113,6 +138,7 @@ function take(chat, view) {
     else chat.nodes.push({ ...node });
   }
   Object.assign(chat, { head: view.head, compared: view.compared, title: chat.title || view.title });
+  Object.assign(chat, withoutReplaced(chat));
   if (view.nodes.length) chat.updated = Date.now();
 }
 
@@ -131,7 +157,7 @@ function show(chat, run) {
     classList.remove("stale");
     if (first) emit("changed");
   }
-  classList.toggle("empty", !chat.head);
+  classList.toggle("empty", !chat.nodes.length);
   classList.toggle("comparing", chat.compared.length > 0);
 }
 
@@ -140,33 +166,48 @@ export function stop(id = session.chat.id) {
   if (writes) run.stop(), show(chat, run);
 }
 
-export async function remove(id) {
+async function letGo(id) {
   stop(id);
   if (running.has(id)) deleted.add(running.get(id).chat);
-  if (id === session.chat.id) await open(null);
+  if (id === session.chat.id) deleted.add(session.chat), await open(null);
+}
+
+export async function remove(id) {
+  await letGo(id);
   await store.remove(id);
+}
+
+/** It can only be merged with a chat of its own version. */
+export async function upgrade(chat) {
+  store.noteSaved(chat);
+  if (chat.version !== session.about.blank.version) Object.assign(chat, ...(await current([chat]))), await sync(chat);
+  return chat;
 }
 
 async function load(id) {
   let chat = running.get(id)?.chat;
   if (chat || !(chat = id && (await store.get(id).catch(() => null)))) return chat;
-  store.noteSaved(chat);
-  if (isOld(chat)) Object.assign(chat, ...(await current([chat]))), await save({ quietly: true }, chat);
-  return chat;
+  return upgrade(chat);
 }
 
-/** `id` is a stored chat's, or null for a new chat, which keeps the settings in use. */
+/** Those in use, or those of a new chat that was left unsent. A side B that is out of sight stays with its chat. */
+function settingsToStartWith() {
+  const { settings } = session.chat;
+  const unused = settings.mode === "Compare" ? [] : Object.values(session.about.sides[1]);
+  return recall("sessionStorage", "unsent") ?? Object.fromEntries(Object.entries(settings).filter(([name]) => !unused.includes(name)));
+}
+
+/** `id` is a stored chat's, or null for a new chat. */
 export async function open(id) {
   const turn = ++openings;
-  const chat = (id && (await load(id))) || blank({ ...session.chat?.settings });
+  const chat = (id && (await load(id))) || blank(settingsToStartWith());
   if (turn !== openings) return;
   session.chat = chat;
   remember("sessionStorage", "open", chat.id);
   document.body.classList.add("stale");
   show(chat, running.get(chat.id)?.run);
-  emit("opened");
-  emit("changed");
-  if (chat.head && !running.has(chat.id)) await act({ do: "show" });
+  ["opened", "settings", "changed"].forEach(emit);
+  if (chat.nodes.length && !running.has(chat.id)) await act({ do: "show" });
 }
 
 /** Takes up what a reload interrupted, and opens the chat that was open. */
@@ -175,11 +216,14 @@ export async function connect(redrawPart) {
   session.chat = blank({});
   // Leaving frees the model at once. IndexedDB doesn't finish a write while the page unloads, and sessionStorage does.
   addEventListener("pagehide", () => (noteRuns(), running.forEach(({ chat }) => stop(chat.id))));
+  store.onChange((id) => id === session.chat.id && sync(session.chat));
+  // A frozen tab hears nothing.
+  for (const name of ["visibilitychange", "resume"]) document.addEventListener(name, () => document.hidden || sync(session.chat));
   for (const noted of recall("sessionStorage", "runs") ?? []) {
     const chat = await load(noted.chat);
     if (!chat) continue;
     take(chat, noted.view);
-    await save({}, chat);
+    await save(chat);
     await new Promise((begun) => inTurn(chat, () => (begun(), follow(chat, new Run(noted.owner)))));
   }
   await open(recall("sessionStorage", "open")).catch((error) => (notify(error.message), open(null)));

@@ -1,81 +1,98 @@
 // The settings panel: each chat remembers the controls that differ from the defaults. Presets set several at once.
 
-import { $, ask, element, notify, recall, remember } from "./dom.js";
-import { save, session } from "./session.js";
+import { ask, confirmed } from "./dialog.js";
+import { $, element, notify, recall, remember } from "./dom.js";
+import { act, save, session } from "./session.js";
 
 const MODE_NOTES = { Compare: "Compare: each message gets two replies", Completion: "Completion: the model continues your text" };
 
 let redraw;
-let shown = null; // what the controls held when they were last set or read
 
 const valueOf = (name) => session.chat.settings[name] ?? session.about.defaults[name];
 const controlOf = (side, name) => session.about.sides[side][name];
 const ownPresets = () => recall("localStorage", "presets") ?? { version: 1, system: [], sampling: [] };
 
-export function showMode() {
-  const mode = session.about?.controls.includes("mode") ? valueOf("mode") : "Chat";
+function setValue(name, value) {
+  if (value === undefined || value === session.about.defaults[name]) delete session.chat.settings[name];
+  else session.chat.settings[name] = value;
+}
+
+/** What follows from the values: the mode, and in each menu the preset that they add up to, if any. */
+function showConsequences() {
+  const mode = session.about.controls.includes("mode") ? valueOf("mode") : "Chat";
   document.body.dataset.mode = mode;
   $("#mode-note").textContent = MODE_NOTES[mode] ?? "";
+  for (const box of document.querySelectorAll(".presets")) {
+    const select = box.querySelector("select");
+    const inUse = [...select.selectedOptions, ...select.options].find((option) => isInUse(box, option));
+    select.selectedIndex = inUse?.index ?? 0;
+    box.querySelector('[data-do="delete-preset"]').hidden = !inUse?.own;
+  }
+}
+
+function isInUse({ dataset: { kind, side } }, { values }) {
+  return values && session.about.kinds[kind].every((name) => valueOf(controlOf(side, name)) === (values[name] ?? session.about.defaults[name]));
 }
 
 export function showSettings() {
-  redraw("controls"), showMode();
+  redraw("controls");
+  showConsequences();
 }
 
 /** For Gradio to put into the controls. */
-export function controlValues() {
-  shown = session.about.controls.map(valueOf);
-  return shown.map((value, at) => ({ __type__: "update", ...session.about.fitted[at], value }));
-}
+export const controlValues = () =>
+  session.about.controls.map((name, at) => ({ __type__: "update", ...session.about.fitted[at], value: valueOf(name) }));
 
 /** Until it has settings of its own, the second side starts as a copy of the first. */
 function startSideB() {
-  const { settings } = session.chat;
   const [first, second] = session.about.sides;
-  if (Object.values(second).some((control) => control in settings)) return;
-  for (const name of Object.keys(first).filter((name) => first[name] in settings)) settings[second[name]] = settings[first[name]];
+  if (Object.values(second).some((control) => control in session.chat.settings)) return;
+  for (const name of Object.keys(first)) setValue(second[name], valueOf(first[name]));
   showSettings();
 }
 
-/** Takes in what the visitor has changed, and returns the names of those controls. */
-export function readControls(values) {
-  const changed = (session.about?.controls ?? []).filter((name, at) => {
-    if (!shown || values[at] === shown[at]) return false;
-    if (values[at] === session.about.defaults[name]) delete session.chat.settings[name];
-    else session.chat.settings[name] = values[at];
-    return true;
-  });
-  if (shown) shown = values;
-  if (changed.includes("mode") && valueOf("mode") === "Compare") startSideB();
-  if (changed.length) showMode(), save({ quietly: true });
-  return changed;
+function valueIn(field) {
+  if (field.type === "checkbox") return field.checked;
+  if (field.type === "number" || field.type === "range") return field.value === "" ? undefined : Number(field.value);
+  return field.value;
 }
 
-export function listPresets() {
+/** From the browser's own events: Gradio's "input" misses a paste, and its "change" also comes for what we set. */
+function controlChanged(field) {
+  const name = field.closest("[class*=control-]")?.className.match(/control-(\w+)/)[1];
+  const value = valueIn(field);
+  if (!name || value === valueOf(name)) return;
+  setValue(name, value);
+  if (name === "mode" && value === "Compare") startSideB();
+  if (name === "token_view" && session.chat.head) act({ do: "show" });
+  showConsequences();
+  save();
+}
+
+function listPresets() {
   for (const box of document.querySelectorAll(".presets")) {
     const { kind } = box.dataset;
     const select = box.querySelector("select");
-    const option = (group) => ([name, values]) => Object.assign(element("option", {}, name), { values, group });
+    const option = (own) => ([name, values]) => Object.assign(element("option", {}, name), { values, own });
     select.replaceChildren(
       element("option", { value: "", disabled: "", selected: "" }, select.dataset.label),
-      ...[["Default", {}], ...Object.entries(session.about.presets[kind])].map(option("owner")),
-      ...ownPresets()[kind].map(option("own")),
+      ...[["Default", {}], ...Object.entries(session.about.presets[kind])].map(option(false)),
+      ...ownPresets()[kind].map(option(true)),
     );
-    box.querySelector('[data-do="delete-preset"]').hidden = true;
   }
+  showConsequences();
 }
 
-function usePreset(select) {
+async function usePreset(select) {
   const box = select.closest(".presets");
   const { kind, side } = box.dataset;
-  const { values, group } = select.selectedOptions[0];
-  for (const name of session.about.kinds[kind]) {
-    if (name in values) session.chat.settings[controlOf(side, name)] = values[name];
-    else delete session.chat.settings[controlOf(side, name)];
+  const { values } = select.selectedOptions[0];
+  const typed = kind === "system" && valueOf(controlOf(side, kind)).trim() && ![...select.options].some((option) => isInUse(box, option));
+  if (!typed || (await confirmed({ title: "Replace your system prompt?", note: "It isn't saved as a preset.", confirm: "Replace" }))) {
+    for (const name of session.about.kinds[kind]) setValue(controlOf(side, name), values[name]);
+    save();
   }
-  box.querySelector('[data-do="delete-preset"]').hidden = group !== "own";
   showSettings();
-  save({ quietly: true });
 }
 
 function storePreset(kind, name, values) {
@@ -89,12 +106,14 @@ export const presetCommands = {
   async "save-preset"(button) {
     const { kind, side } = button.closest(".presets").dataset;
     const name = (await ask({ title: "Name this preset", line: "", confirm: "Save" }))?.trim();
-    if (name) storePreset(kind, name, Object.fromEntries(session.about.kinds[kind].map((key) => [key, valueOf(controlOf(side, key))])));
+    const used = ownPresets()[kind].some(([other]) => other === name);
+    if (!name || (used && !(await confirmed({ title: `Replace the preset “${name}”?`, confirm: "Replace" })))) return;
+    storePreset(kind, name, Object.fromEntries(session.about.kinds[kind].map((key) => [key, valueOf(controlOf(side, key))])));
   },
   async "delete-preset"(button) {
     const box = button.closest(".presets");
     const name = box.querySelector("select").selectedOptions[0].textContent;
-    if ((await ask({ title: `Delete the preset “${name}”?`, confirm: "Delete" })) !== null) storePreset(box.dataset.kind, name);
+    if (await confirmed({ title: `Delete the preset “${name}”?`, confirm: "Delete" })) storePreset(box.dataset.kind, name);
   },
 };
 
@@ -103,6 +122,11 @@ export function connectSettings(redrawPart) {
   const markEmpty = () => document.querySelectorAll('#settings input[type="number"]').forEach((box) => (box.placeholder = "auto"));
   new MutationObserver(markEmpty).observe($("#settings"), { childList: true, subtree: true });
   markEmpty();
-  session.addEventListener("opened", showSettings);
+  $("#settings").addEventListener("input", ({ target }) => controlChanged(target));
+  // On leaving a slider's box, Gradio moves its number into range, or fills it in.
+  $("#settings").addEventListener("focusout", ({ target }) => target.type === "number" && setTimeout(() => controlChanged(target)));
+  session.addEventListener("settings", showSettings);
+  session.addEventListener("opened", listPresets);
+  addEventListener("storage", ({ key }) => key === "chatspace.presets" && listPresets());
   document.addEventListener("change", ({ target }) => target.matches(".presets select") && usePreset(target));
 }

@@ -1,17 +1,14 @@
 // The visitor's chats in IndexedDB, one record for each. docs/chat-format.md describes a record.
 
-import { newId } from "./dom.js";
-
-/** All the words of a message, in a chat of any version. They only grow while it is written. */
-export const wordsOf = (node) => node.text ?? node.parts.map((part) => part.text ?? part.arguments ?? "").join("");
+import { baseOf, merged } from "./merge.js";
 
 const channel = new BroadcastChannel("chatspace");
 const listeners = [];
 let opening = null;
 
-/** Called when the list of chats may have changed, in this tab or another. */
+/** Called when a chat has changed, with its id if another tab did that and isn't still writing. */
 export const onChange = (listener) => listeners.push(listener);
-channel.onmessage = () => listeners.forEach((listener) => listener());
+channel.onmessage = ({ data }) => listeners.forEach((listener) => listener(data));
 
 function database() {
   opening ??= new Promise((resolve, reject) => {
@@ -50,47 +47,34 @@ async function transact(mode, work) {
   });
 }
 
-function announce() {
-  channel.postMessage(null);
-  channel.onmessage();
+/** Tells the other tabs, and this one's list. */
+export function announce(id = null) {
+  channel.postMessage(id);
+  channel.onmessage({ data: null });
 }
+
+const bases = new WeakMap();
+export const noteSaved = (chat) => bases.set(chat, baseOf(chat));
 
 /**
- * Both tabs' messages. Where two tabs continued one reply differently, each version becomes a branch.
- * `before` is the chat as this tab last read or saved it: what it hasn't changed since is left to the other tab.
+ * Saves this tab's changes, and takes the other tabs' into `chat`. Resolves to the chat as it was before that,
+ * or to null if it has been deleted and we have added nothing to it.
  */
-function merged(ours, stored, before) {
-  if (!stored) return ours;
-  const nodes = new Map(stored.nodes.map((node) => [node.id, node]));
-  for (const node of ours.nodes) {
-    const theirs = nodes.get(node.id);
-    const [mine, other] = [wordsOf(node), theirs && wordsOf(theirs)];
-    const untouched = !theirs || before?.texts.get(node.id) === other || mine.startsWith(other);
-    if (untouched) nodes.set(node.id, { ...node, rating: node.rating ?? theirs?.rating ?? null });
-    else if (!other.startsWith(mine)) {
-      const twin = { ...theirs, id: newId() };
-      nodes.set(node.id, node).set(twin.id, twin);
-    }
-  }
-  const moved = before ? before.head !== ours.head || before.updated !== ours.updated : ours.updated >= stored.updated;
-  const { head, compared, updated } = moved ? ours : stored;
-  return { ...ours, head, compared, updated, title: stored.title || ours.title, nodes: [...nodes.values()] };
-}
-
-const written = new WeakMap();
-const stateOf = ({ head, updated, nodes }) => ({ head, updated, texts: new Map(nodes.map((node) => [node.id, wordsOf(node)])) });
-export const noteSaved = (chat) => written.set(chat, stateOf(chat));
-
-export async function save(chat, { quietly = false } = {}) {
-  let state;
+export async function save(chat) {
+  let before = null;
+  let base;
   await transact("readwrite", (_, update) =>
     update(chat.id, (stored) => {
-      state = stateOf(chat);
-      return merged(chat, stored, written.get(chat));
+      base = bases.get(chat);
+      if (!stored && base && chat.nodes.every((node) => base.ratings.has(node.id))) return null;
+      before = { ...chat };
+      if (stored) Object.assign(chat, merged(chat, stored, base));
+      base = baseOf(chat);
+      return chat;
     }),
   );
-  written.set(chat, state);
-  if (!quietly) announce();
+  bases.set(chat, base);
+  return before;
 }
 
 /** An import adds to a chat that is already here, and never replaces it. */
@@ -101,16 +85,14 @@ export async function saveAll(incoming) {
   announce();
 }
 
-export const replace = (chat) => transact("readwrite", (chats) => chats.put(chat));
-
 export async function rename(id, title) {
-  await transact("readwrite", (_, update) => update(id, (stored) => stored && { ...stored, title }));
-  announce();
+  await transact("readwrite", (_, update) => update(id, (stored) => stored && { ...stored, title, renamed: Date.now() }));
+  announce(id);
 }
 
 export async function remove(id) {
   await transact("readwrite", (chats) => chats.delete(id));
-  announce();
+  announce(id);
 }
 
 export const get = async (id) => (await transact("readonly", (chats) => chats.get(id))).result;

@@ -1,4 +1,4 @@
-"""A model's Markdown as HTML in which its text stays text: no tags, no images, no script links."""
+"""The parser, and drawing a text whole or as it grows."""
 
 import html
 import re
@@ -7,31 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock, table
-from markdown_it.rules_inline import StateInline
 
-from chatspace.ui.highlighting import highlighted
+from chatspace.ui.markdown.formulas import DISPLAY, INLINE, formulas
+from chatspace.ui.markdown.highlighting import highlighted
+from chatspace.ui.markdown.leniency import leniency
+from chatspace.ui.markdown.tables import INNER_BAR, tables
 
-# Formulas are found here, and typeset in the browser by Gradio's KaTeX, between characters that no text holds.
-INLINE, DISPLAY = "\ufdd1", "\ufdd2"
-LATEX_DELIMITERS: list[dict[str, str | bool]] = [
-    {"left": INLINE, "right": INLINE, "display": False},
-    {"left": DISPLAY, "right": DISPLAY, "display": True},
-]
-_FORMULA = re.compile(
-    r"\$\$(?P<display>[^$]{1,2000}+)\$\$"
-    r"|\\\[(?P<brackets>(?:[^\\]|\\[^\[\]]){1,2000}+)\\\]"
-    r"|\\\((?P<inline>(?:[^\\]|\\[^()]){1,2000}+)\\\)"
-    r"|(?<!\w)\$(?P<dollars>[^\s$`](?:[^$\n`]{0,200}[^\s$`(])?)\$(?!\w)",  # so that "$5 or $10" stays prices
-    re.DOTALL,
-)
-_CODE_START = re.compile(
-    r"\s*(def \w+\(|class \w+[:(]|function \w+\(|#include [<\"]|import [\w.]+( as \w+)?\n|from [\w.]+ import )"
-)
 LONGEST_MARKDOWN = 100_000
 SECONDS_TO_HIGHLIGHT = 1
 """For all the code in one text. What comes later is not coloured."""
-MOST_CELLS = 30_000
 
 
 def escape(text: str) -> str:
@@ -39,41 +23,27 @@ def escape(text: str) -> str:
 
 
 def _without_delimiters(text: str) -> str:
-    return text.replace(INLINE, "\ufffd").replace(DISPLAY, "\ufffd")
-
-
-def _formula(state: StateInline, silent: bool) -> bool:
-    if state.src[state.pos] not in "$\\" or not (found := _FORMULA.match(state.src, state.pos, state.posMax)):
-        return False
-    if not silent:
-        mark = DISPLAY if found.lastgroup in ("display", "brackets") else INLINE
-        state.push("text", "", 0).content = mark + found[str(found.lastgroup)] + mark
-    state.pos = found.end()
-    return True
-
-
-def _modest_table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """A short row is filled up with empty cells, so a wide head over many lines costs far more than its text."""
-    columns = state.src.count("|", state.bMarks[start], state.eMarks[start])
-    return columns * (end - start) <= MOST_CELLS and table(state, start, end, silent)
+    return text.replace(INLINE, "\ufffd").replace(DISPLAY, "\ufffd").replace(INNER_BAR, "\ufffd")
 
 
 def unformatted(text: str) -> str:
     return f'<p class="unformatted">{escape(text)}</p>'
 
 
-def code_block(code: str, language: str = "", *, highlight: bool = True) -> str:
+def code_block(code: str, label: str = "", *, highlight: bool = True) -> str:
+    language = next(iter(label.split()), "")
     body = (highlighted(_without_delimiters(code), language) if highlight else None) or escape(code)
     return (
-        f'<div class="code"><div class="code-bar"><span>{escape(language)}</span>'
+        f'<div class="code"><div class="code-bar"><span>{escape(label)}</span>'
         '<button type="button" data-do="copy-code">Copy</button></div>'
         f'<pre tabindex="0"><code>{body.removesuffix(chr(10))}</code></pre></div>'
     )
 
 
 def _render_code(_: Any, tokens: Sequence[Any], index: int, __: Any, env: Any) -> str:
-    language = next(iter(tokens[index].info.split()), "")[:30]
-    return code_block(tokens[index].content, language, highlight=time.monotonic() < env["highlight_until"])
+    return code_block(
+        tokens[index].content, tokens[index].info.strip(), highlight=time.monotonic() < env["highlight_until"]
+    )
 
 
 def _render_link(renderer: Any, tokens: Sequence[Any], index: int, options: Any, env: Any) -> str:
@@ -88,17 +58,14 @@ class _Parser(MarkdownIt):
 
 # Without "reference", a line such as "[1]: https://..." is shown instead of swallowed, and blocks stand alone.
 _PARSER = _Parser("js-default", {"breaks": True, "maxNesting": 40}).disable(["image", "reference", "entity"])
-_PARSER.inline.ruler.before("escape", "formula", _formula)
-_PARSER.block.ruler.at("table", _modest_table, {"alt": ["paragraph", "reference"]})
+_PARSER.use(formulas).use(tables).use(leniency)
 _PARSER.add_render_rule("fence", _render_code)
 _PARSER.add_render_rule("code_block", _render_code)
 _PARSER.add_render_rule("link_open", _render_link)
 
 
 def _is_bare_code(text: str) -> bool:
-    """Small models often write code with no fence. Markdown would eat its indentation, and make headings of it."""
-    if _CODE_START.match(text) and "```" not in text:
-        return True
+    """Every line is indented, and Markdown would eat that."""
     lines = [line for line in text.split("\n") if line.strip()]
     is_markdown = bool(lines) and re.match(r"\s*([-*+]\s|\d+[.)]\s|```|~~~)", lines[0])
     return bool(lines) and not is_markdown and all(line.startswith(("  ", "\t")) for line in lines)

@@ -1,0 +1,6 @@
+"""A model's Markdown as HTML in which its text stays text: no tags, no images, no script links."""
+
+from chatspace.ui.markdown.formulas import LATEX_DELIMITERS
+from chatspace.ui.markdown.rendering import Growing, code_block, escape, render, unformatted
+
+__all__ = ["LATEX_DELIMITERS", "Growing", "code_block", "escape", "render", "unformatted"]
