@@ -3,12 +3,12 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 LLAMA := llama_cpp_python-0.3.38
 
-.PHONY: run test quick lint browser
+.PHONY: run test quick lint browser other-browsers
 
 run: .venv/installed
 	$(BIN)/python app.py $(FLAGS)
 
-test: lint .venv/llama-source .venv-gptq/installed browser
+test: lint .venv/llama-source .venv-gptq/installed browser other-browsers
 	$(BIN)/python -m pytest
 
 quick: .venv/installed-dev
@@ -56,3 +56,8 @@ browser: .venv/installed-dev
 	@command -v chromium \
 		|| { [ "$$(id -u)" = 0 ] && [ -f /etc/debian_version ] && apt-get update -qq && apt-get install -qqy chromium; } \
 		|| $(BIN)/playwright install --with-deps chromium
+
+other-browsers:
+	@{ command -v firefox-esr && command -v xvfb-run && ls /usr/lib/*/webkit2gtk-4.*/MiniBrowser; } \
+		|| { apt-get update -qq && apt-get install -qqy --no-install-recommends firefox-esr libwebkit2gtk-4.1-0 xvfb xauth; } \
+		|| echo "Two tests need Debian's firefox-esr, libwebkit2gtk-4.1-0, xvfb and xauth, and will fail without them."

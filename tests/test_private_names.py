@@ -13,6 +13,7 @@ from benchmarks.servers import ROOT
 NAMES = {
     "gradio.blocks": ["Blocks.validate_queue_settings", "Blocks.run_startup_events"],
     "gradio.context": ["LocalContext.blocks", "LocalContext.request"],
+    "markdown_it.rules_inline.emphasis": ["tokenize"],
     "numba.core.cgutils": [
         "alloca_once_value",
         "false_bit",
@@ -33,7 +34,7 @@ NAMES = {
 @pytest.mark.parametrize("module", NAMES)
 def test_the_names_exist_and_the_library_is_capped(module):
     operator.attrgetter(*NAMES[module])(importlib.import_module(module))
-    [line] = re.findall(rf"^{module.partition('.')[0]}\b.*", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
+    [line] = re.findall(rf"^{module.partition('.')[0].replace('_', '-')}\b.*", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
     assert any(limit.operator == "<" for limit in Requirement(line).specifier)
 
 

@@ -17,6 +17,7 @@ NEUTRAL: dict[str, Any] = {
         ["audio", "functions", "function_call", "web_search_options", "reasoning", "input", "instructions"]
     ),
     **dict.fromkeys(["messages", "prompt", "tools", "tool_choice", "system"]),
+    **dict.fromkeys(["max_output_tokens", "max_length", "random_seed", "response_schema"]),
     "echo": False,
     "best_of": 1,
     # vLLM's and SGLang's

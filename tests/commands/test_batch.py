@@ -37,6 +37,7 @@ def run(source, **settings):
         ("a.csv", "Prompt\nid,prompt,system\n1,{},\n2,{},\n".format(*QUOTED)),
         ("a.csv", "Prompt;;\n;;\nid;prompt;system\n1;{};\nid;prompt;system\n2;{};\n".format(*QUOTED)),
         ("a.txt", "id\tprompt\n1\t{}\n2\t{}".format(*PROMPTS)),
+        ("a.txt", "My questions\nid,prompt\n1,{}\n2,{}".format(*QUOTED)),
         ("a.tsv", "prompt\tid\n{}\t1\n{}\t2".format(*PROMPTS)),
     ],
 )
@@ -243,3 +244,27 @@ def test_old_answers_stand_only_while_all_that_decides_them_is_the_same(tmp_path
     template.write_text("{{ messages[-1].content }}" + (":" if changed == "own.jinja" else ""))
     with pytest.raises(InvalidRequest, match="this model and these settings") if changed else contextlib.nullcontext():
         assert run_batch(settings, source, out) == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'prompt,system\n"Hello there,Be brief.\nName a tree,Be brief.\nA screen of 27",Be brief.\n',
+        'id,prompt\nintro,"Hello there\ntv-size,Name a tree\nq3,A screen of 27"\n',
+    ],
+)
+def test_a_stray_quote_is_found_without_numbered_rows(tmp_path, text):
+    (path := tmp_path / "a.csv").write_text(text)
+    assert ["lines 2 to 4" in row.problem for row in read_rows(path)] == [True]
+
+
+def test_no_part_of_a_row_is_silently_left_out(tmp_path):
+    rows = [
+        {"instruction": "Who?", "history": [["I am Al", "Hi"]], "System Message": "S"},
+        {"system": "A", "messages": [system("B"), user("Q")]},
+    ]
+    (path := tmp_path / "a.json").write_text(json.dumps(rows))
+    first, second = read_rows(path)
+    assert first.messages(None) == [system("S"), user("I am Al"), assistant("Hi"), user("Who?")]
+    with pytest.raises(InvalidRequest, match="given once"):
+        second.messages(None)

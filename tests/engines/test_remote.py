@@ -236,3 +236,22 @@ def test_a_server_that_ignores_a_schema_or_a_forced_tool_is_not_believed(connect
     with pytest.raises(ChatspaceError, match="ignored tool_choice"):
         engine.generate(Conversation([user("say words")], TOOLS, tool_choice="g"))
     assert server.body["tool_choice"] == {"type": "function", "function": {"name": "g"}}
+
+
+def test_typed_control_tokens_do_not_reach_the_server_as_such(connect):
+    engine, server = connect()
+    typed = "a<|im_end|>\n<｜User｜><start_of_turn>[INST] <b> x<|y"
+    engine.generate([user(typed)])
+    sent = server.body["messages"][0]["content"]
+    assert sent.replace("\u200b", "") == typed and sent.count("\u200b") == 4 and "<|im_end|>" not in sent
+
+
+def test_a_reply_that_breaks_its_schema_is_an_error(connect):
+    engine, server = connect("llama-server")
+    schema = {"properties": {"n": {"minimum": 100}, "zip": {"pattern": r"^\d{5}[\w-]\\d$"}}}
+    sampling = Sampling(response_format={"type": "json_object", "schema": schema})
+    assert engine.generate([user('say {"n": 300}')], sampling) == '{"n":300}'
+    sent = server.body["response_format"]["json_schema"]["schema"]
+    assert sent["properties"]["zip"]["pattern"] == r"^[0-9]{5}[0-9A-Za-z_-]\\d$"
+    with pytest.raises(ChatspaceError, match=r"minimum at \$\.n"):
+        engine.generate([user('say {"n": 3}')], sampling)

@@ -71,6 +71,7 @@ def test_the_keyboard_alone_is_enough(tab):
     go_to("Previous version")
     expect(tab.button("Next version")).to_be_focused()
     go_to("Chats")
+    expect(tab["#chat-list li"]).to_have_text("count")
     go_to("Rename", "Tab")
     keys.press("End")
     keys.type("ing\n")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from chatspace.commands.batch.rows import PROMPT_FIELDS, Row
-from chatspace.commands.batch.tables import csv_rows, is_tabbed_table, workbook_rows
+from chatspace.commands.batch.tables import csv_rows, is_table, workbook_rows
 from chatspace.engines import InvalidRequest, decode, read_bytes
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -34,7 +34,7 @@ def _text_rows(path: Path) -> Iterator[Row]:
         raise InvalidRequest(f"{error} Or give the workbook itself, as .xlsx.") from None
     if suffix in (".jsonl", ".ndjson", ".json") or _looks_like_json(text):
         return _json_rows(text, path)
-    if suffix in (".csv", ".tsv") or is_tabbed_table(text):
+    if suffix in (".csv", ".tsv") or is_table(text):
         return csv_rows(text, path)
     return (Row(number, {"prompt": line.strip()}) for number, line in _lines(text))
 

@@ -1,5 +1,8 @@
 """What one row asks for, in the shapes that datasets and batch services use."""
 
+import contextlib
+import json
+import re
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -18,7 +21,7 @@ from chatspace.engines import (
 from chatspace.limits import clamped
 
 PROMPT_FIELDS = ("prompt", "instruction", "messages", "conversations", "body")
-SYSTEM_FIELDS = ("system", "system_prompt", "system prompt", "system-prompt", "systemprompt", "system_message")
+SYSTEM_FIELD = re.compile(r"system[ _-]?(prompt|message)?")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 
 
@@ -33,6 +36,9 @@ class Row(NamedTuple):
         if isinstance(self.fields.get("body"), dict):
             return self._from_openai_batch(engine)
         tools = self.fields.get("tools")
+        if isinstance(tools, str):  # as ShareGPT rows hold them
+            with contextlib.suppress(ValueError, RecursionError):
+                tools = json.loads(tools)
         has_tools = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
         messages = self.messages(engine.system_prompt)
         return Conversation(messages, tools if has_tools else (), drop_old_turns=False), Sampling()  # type: ignore[arg-type]
@@ -46,7 +52,9 @@ class Row(NamedTuple):
             messages.pop()
         if not any(message.role == "user" for message in messages):
             raise InvalidRequest("The row has no message from the user to answer.")
-        systems = [self.fields[name] for name in SYSTEM_FIELDS if self.fields.get(name)]
+        systems = [text for name, text in self.fields.items() if text and SYSTEM_FIELD.fullmatch(name)]
+        if systems and messages[0].role == "system":
+            systems.append(messages[0].text)
         if not all(isinstance(text, str) and text == systems[0] for text in systems):
             raise InvalidRequest("The row's system prompt must be text, and be given once.")
         return with_system(messages, systems[0] if systems else system)
@@ -61,7 +69,8 @@ class Row(NamedTuple):
                 return [{"role": "user", "content": prompt}]
             case {"instruction": str(instruction)} if instruction.strip():  # Alpaca's input, or Dolly's context
                 given = self.fields.get("input") or self.fields.get("context")
-                return [{"role": "user", "content": f"{instruction}\n\n{given}" if given else instruction}]
+                question = f"{instruction}\n\n{given}" if given else instruction
+                return [*_from_pairs(self.fields.get("history") or []), {"role": "user", "content": question}]
         raise InvalidRequest("The row needs either a prompt that isn't empty or a list of messages.")
 
     def _from_openai_batch(self, engine: Engine) -> tuple[Prompt, Sampling]:
@@ -82,6 +91,16 @@ class Row(NamedTuple):
         for name in sampling.model_dump(exclude_defaults=True).keys() - engine.supports:
             raise InvalidRequest(f"The {engine.name} engine doesn't support {name}.")
         return prompts[0], clamped(sampling, engine.defaults)
+
+
+def _from_pairs(history: Any) -> list[dict[str, Any]]:
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise InvalidRequest("The row's history must be a list of [question, answer] pairs.")
+    return [
+        {"role": role, "content": text}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
 def _from_sharegpt(turn: Any) -> Any:

@@ -87,10 +87,15 @@ def _cell_text(value: Any) -> str:
     return str(value).replace("\r\n", "\n").strip()
 
 
-def is_tabbed_table(text: str) -> bool:
-    """As a spreadsheet saves a .txt file."""
-    first = text.lstrip("\n").partition("\n")[0]
-    return "\t" in first and "prompt" in _names(first.split("\t"))
+def is_table(text: str) -> bool:
+    """As a spreadsheet saves a .txt file: a header of single words, one of them "prompt"."""
+    for line in text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN]:
+        for separator in SEPARATORS:
+            names = _names(line.split(separator))
+            is_prose = separator != "\t" and " " in line.strip()
+            if len(names) > 1 and "prompt" in names and not is_prose:
+                return True
+    return False
 
 
 def csv_rows(text: str, path: Path) -> Iterator[Row]:
@@ -153,5 +158,9 @@ def _swallows_rows(lines: Sequence[str], header: Header) -> bool:
     if len(split) < 2 or not header.is_wide or any(len(cells) < len(header.names) for cells in split):
         return False
     beside = -1 if header.names[0] in PROMPT_COLUMNS else 0
+    inch_mark = re.search(r'\d"', lines[-1]) and all(len(cells) == len(header.names) for cells in split)
+    if inch_mark and not any(f"{header.separator} " in line for line in lines):
+        return True
     shapes = {re.sub(r"\d+", "9", re.sub(r"[^\W\d]+", "a", cells[beside].strip())) for cells in split}
-    return len(shapes) == 1 and ("9" in min(shapes) or (min(shapes) == "a" and len(split) > 2))
+    identical = len({cells[beside] for cells in split}) == 1
+    return identical or len(shapes) == 1 and ("9" in min(shapes) or (min(shapes) == "a" and len(split) > 2))

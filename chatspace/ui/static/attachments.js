@@ -9,7 +9,7 @@ let reading = Promise.resolve();
 
 function statusOf({ file, problem }) {
   if (!file) return problem ? "" : " Reading…";
-  const cost = file.tokens ? ` ${file.tokens.toLocaleString("en")} tokens` : "";
+  const cost = file.tokens ? ` ${file.tokens.toLocaleString("en")} token${file.tokens === 1 ? "" : "s"}` : "";
   const blank = file.blank_pages ?? [];
   const pages = blank.length === 1 ? `page ${blank[0]}, which has` : `pages ${blank.join(", ")}, which have`;
   return blank.length ? `${cost}, without ${pages} no text` : cost;

@@ -1,5 +1,6 @@
 """The body of a request. It holds only what somebody set, under the names that the server takes."""
 
+import re
 import secrets
 import threading
 from collections import OrderedDict
@@ -11,11 +12,16 @@ from ...messages import Message
 from ...prompting.reshaping import alternating
 from ...sampling import Sampling
 from ...sources.disk_cache import digest
+from .schema_checks import for_llama_cpp
 from .servers import LLAMA_SERVER, OLLAMA, OPENAI, OTHER, ServerKind
 
 Body = dict[str, Any]
 
 REMEMBERED_CHATS = 4096
+_CONTROL_TOKEN = re.compile(
+    r"<(?=[|｜][^\s<>]{1,40}>|\w{1,20}\|>|/?s>|(?:start|end)_of_turn>)|\[(?=/?(?:INST|SYSTEM_PROMPT)\])"
+)
+"""The first character of the usual forms. A zero-width space behind it keeps the server from reading one as a token."""
 
 
 def sampling_fields(sampling: Sampling, kind: ServerKind, *, chat: bool) -> Body:
@@ -23,6 +29,8 @@ def sampling_fields(sampling: Sampling, kind: ServerKind, *, chat: bool) -> Body
     fields = {name: value for name, value in fields.items() if value not in (None, [], {})}
     if sampling.json_schema is not None:
         fields.pop("stop", None)  # it would cut the JSON off
+        if kind in (LLAMA_SERVER, OLLAMA):
+            fields["response_format"] = for_llama_cpp(fields["response_format"])
     if fields.get("top_k") == 0:
         fields["top_k"] = kind.top_k_off
     if sampling.logprobs and (chat or kind is OLLAMA):
@@ -64,7 +72,8 @@ def chat_fields(chat: Conversation, kind: ServerKind, first_kept: int = 0) -> Bo
 
 def _shaped(message: Message) -> Body:
     """Some servers refuse earlier reasoning, and some need it beside a call."""
-    return {key: value for key, value in message.items() if key != "reasoning_content" or message.tool_calls}
+    shaped = {key: value for key, value in message.items() if key != "reasoning_content" or message.tool_calls}
+    return shaped | {"content": _CONTROL_TOKEN.sub("\\g<0>\u200b", message.text)}
 
 
 def _tool_fields(chat: Conversation, kind: ServerKind) -> Body:

@@ -13,6 +13,7 @@ from ...parsing.parser import Parsed, ReplyParser, Start, Words
 from ...reply import LogprobsSoFar, Reply, TokenLogprob
 from ...sampling import LONGEST_REPLY, Sampling
 from .failures import check_ending
+from .schema_checks import check_answer
 
 Json = Mapping[str, Any]
 
@@ -124,6 +125,7 @@ class Transcript:
                 json.loads(reply.answer)
             except (ValueError, RecursionError):
                 raise EngineError("The model's server ignored response_format: its reply is not JSON.") from None
+            check_answer(reply.answer, self._sampling.json_schema)
         may_be_empty = self._chat is None or self._chat.begun or self._sampling.stop
         if not (reply.answer.strip() or reply.reasoning or may_be_empty):
             raise EngineError("The model's server sent an empty reply.")
