@@ -37,7 +37,7 @@ LANGUAGES = [
 LANGUAGES += ["Answer in Arabic. أجب بالعربية.", "Answer in Russian. Отвечай по-русски."]
 SIGNS = re.compile(r"[^\W_]|[-+=<>^/%&$*]")
 MARKS = re.compile(
-    r"(?m)^[ \t>]*[|: -]*(?:--|\|)[|: -]*$|^[ \t]*(?:={3,}|\*{3,})[ \t]*$|^[ \t>]*(?:\d+\. )?(?:[-*](?:[ \t]+|$))*"
+    r"(?m)^[ \t>]*[|: -]*(?:--|\|)[|: -]*$|^[ \t]*(?:={3,}|\*{3,})[ \t]*$|^[ \t>]*(?:\d+\. +)?(?:[-*](?:[ \t]+|$))*"
     r"|<br ?/?>|(?<![\w)])\*+(?=\S)|(?<=\S)\*+(?![\w(])|\$(?!\d)|\$(?=[^$\n]*[^$\s]\$)"
 )
 """What Markdown uses up: rules, quotes, bullets, emphasis and the dollars of formulas."""

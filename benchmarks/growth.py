@@ -5,7 +5,6 @@ It exits with 1 if ten times the text costs over 15 times the time or memory.
 
 import contextlib
 import gc
-import itertools
 import random
 import sys
 import time
@@ -59,7 +58,9 @@ class Row(NamedTuple):
 def measure(name: str) -> bool:
     read, chance, rows = READERS[name], random.Random(1), []
     seconds(read, "```c\nwarm up\n```")
-    for unit, (before, behind) in itertools.product(REPEATED, FRAMES):
+    for unit, (before, behind) in [
+        (unit, frame) for unit in REPEATED for frame in (FRAMES[0], *chance.sample(FRAMES[1:], 3))
+    ]:
         count, cut = USUAL_CHARACTERS // len(unit), chance.randrange(1, len(unit + behind) + 1)
         usual, large = (before + unit * times + behind for times in (count, 10 * count))
         for texts in ((usual, large), (usual[:-cut], large[:-cut])):

@@ -15,7 +15,7 @@ DOCS = servers.ROOT / "docs"
 
 def screenshot() -> None:
     with servers.chatspace("--seed", 1) as server, sync_playwright() as playwright:
-        page = launch_chromium(playwright).new_page(viewport={"width": 1100, "height": 600})
+        page = launch_chromium(playwright).new_page(viewport={"width": 1280, "height": 640})
         page.goto(server.url)
         page.wait_for_selector("body.started.ready", state="attached")
         for text in ("Suggest five names for a bakery by the sea.", "How do I reverse a string in Python? Be brief."):

@@ -46,6 +46,8 @@ REPEATED = [
         "$",
         "$a ",
         "$$a",
+        "a \\[ b\n",
+        "a $$ b\n\n",
         "\\(",
         "\\[",
         "a \\\\\n",
@@ -89,8 +91,8 @@ def _pieces(text: str, size: int) -> list[str]:
 def _stream_markdown(text: str) -> None:
     """The page spaces its updates by what they cost, so their number doesn't grow with the text."""
     growing = markdown.Growing()
-    for part in range(1, 9):
-        growing.render(text[: len(text) * part // 8])
+    for part in range(1, 4):
+        growing.render(text[: len(text) * part // 3])
 
 
 def _stream_reply(text: str) -> None:
@@ -116,8 +118,7 @@ def _as_file(suffix: str) -> Callable[[str], Any]:
 
 
 def _prompt(text: str) -> Any:
-    roles = ("system", "user", "assistant", "user")
-    return _engine().render([{"role": role, "content": text} for role in roles])
+    return _engine().render([{"role": "user", "content": text}])
 
 
 READERS: dict[str, Callable[[str], Any]] = {

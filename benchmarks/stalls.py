@@ -49,10 +49,10 @@ def api_cases(size: int) -> Iterator[Case]:
         yield chat(f"a message of {unit!r}", messages=_turns([unit * (20_000 * size // len(unit))]))
     yield chat("a huge message", messages=_turns(["a " * 95_000 * size]))
     yield chat("many messages", messages=_turns(["<think>a</think>b" * 50] * (199 * size)))
-    yield chat("many values", metadata=[[]] * 24_000 * size)
+    yield chat("many values", metadata=[[]] * 13_000 * size)
     yield chat("too many values", metadata=[[]] * 390_000 * size)
-    yield chat("many fields", **{f"field_{number}": 1 for number in range(40_000 * size)})
-    yield chat("many parts", messages=[{"role": "user", "content": [{"type": "text", "text": ""}] * 16_000 * size}])
+    yield chat("many fields", **{f"field_{number}": 1 for number in range(26_000 * size)})
+    yield chat("many parts", messages=[{"role": "user", "content": [{"type": "text", "text": ""}] * 8_900 * size}])
     yield chat("stop strings", stop=["a" * 25 * size + str(number) for number in range(16)])
     yield chat("log-probabilities", n=8, max_tokens=12 * size, logprobs=True, top_logprobs=20, logit_bias={2: -100})
     tools = [{"type": "function", "function": {"name": f"f{number}"}} for number in range(20 * size)]
@@ -66,7 +66,7 @@ def api_cases(size: int) -> Iterator[Case]:
     yield (
         "gradio_client's history",
         "gradio_api/call/chat",
-        {"data": ["Hi", _turns(["a"] * 15_000 * size), *[None] * 5]},
+        {"data": ["Hi", _turns(["a"] * 1600 * size), *[None] * 5]},
     )
     yield "gradio_client's message", "gradio_api/call/chat", {"data": ["a " * 750_000 * size, *[None] * 6]}
 
@@ -144,6 +144,8 @@ def main(word: str = "") -> bool:
     with contextlib.ExitStack() as stack:
         feedback = stack.enter_context(tempfile.NamedTemporaryFile(suffix=".jsonl")).name
         server = stack.enter_context(servers.chatspace("--model", SMALL, "--feedback", feedback))
+        # Gradio's first event imports matplotlib, where that is installed.
+        send(http(server.url), "gradio_api/call/chat", json.dumps({"data": ["Hi", *[None] * 4, 1, None]}).encode())
         ours, theirs = multiprocessing.Pipe()
         watcher = multiprocessing.Process(target=watch, args=(server.url, theirs), daemon=True)
         watcher.start()

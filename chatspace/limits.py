@@ -9,6 +9,8 @@ from chatspace.engines import LONGEST_REPLY, InvalidRequest, Prompt, Sampling, T
 BODY_BYTES = 16 * 2**20
 BODY_ITEMS = 500_000
 """Commas and opening brackets, which is an upper bound on JSON values that needs no parsing."""
+API_BODY_ITEMS, GRADIO_BODY_ITEMS = 270_000, 50_000
+"""These are parsed on the event loop, and Gradio goes over its own several times."""
 BYTES_PER_ITEM = 100
 HELD_BYTES = 768 * 2**20
 HELD_BYTES_PER_ADDRESS = 192 * 2**20
@@ -49,11 +51,11 @@ def check_body_size(size: int) -> None:
         raise TooLarge(f"The request is larger than the limit of {BODY_BYTES // 2**20} MB.")
 
 
-def parsed_size(body: bytes) -> int:
+def parsed_size(body: bytes, most_items: int) -> int:
     """About the memory that a JSON body takes once it is parsed. One that would take too long to parse is refused."""
     items = sum(map(body.count, (b",", b"[", b"{")))
-    if items > BODY_ITEMS:
-        raise TooLarge(f"The request has too many items: the limit is {BODY_ITEMS:,} commas and opening brackets.")
+    if items > most_items:
+        raise TooLarge(f"The request has too many items: the limit is {most_items:,} commas and opening brackets.")
     return len(body) + BYTES_PER_ITEM * items
 
 

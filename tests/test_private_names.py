@@ -34,7 +34,9 @@ NAMES = {
 @pytest.mark.parametrize("module", NAMES)
 def test_the_names_exist_and_the_library_is_capped(module):
     operator.attrgetter(*NAMES[module])(importlib.import_module(module))
-    [line] = re.findall(rf"^{module.partition('.')[0].replace('_', '-')}\b.*", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
+    [line] = re.findall(
+        rf"^{module.partition('.')[0].replace('_', '-')}\b.*", (ROOT / "requirements.txt").read_text(), re.MULTILINE
+    )
     assert any(limit.operator == "<" for limit in Requirement(line).specifier)
 
 

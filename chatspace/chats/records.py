@@ -83,6 +83,8 @@ class Node(Stored):
     tokens: Items[Token] | None = None
     rating: Literal["up", "down"] | None = None
     comment: str = ""
+    edit_of: str | None = None
+    """The question that it is an edit of, to which Undo goes back."""
     replaces: Items[str] = []
     """The replies that it goes on from. Continue writes a new message, so that no two tabs ever write the same one."""
 

@@ -39,21 +39,31 @@ def apply(
         chat.head, chat.compared = replies[0].id, [reply.id for reply in replies] if len(replies) > 1 else []
         return replies
 
-    def ask(parent: str | None, files: list[Attachment]) -> list[Node]:
+    def ask(parent: str | None, files: list[Attachment], edit_of: str | None = None) -> list[Node]:
         if not action.text.strip() and not files:
             raise InvalidRequest("Type a message first.")
-        return answer(chat.add(Node(parent=parent, role="user", parts=action.typed, files=files)).id, may_compare=True)
+        question = Node(parent=parent, role="user", parts=action.typed, files=files, edit_of=edit_of)
+        return answer(chat.add(question).id, may_compare=True)
 
     def going_on(reply: Node) -> list[Node]:
-        """A completion goes on as a completion, and a compared reply with its own side's settings."""
+        """A completion goes on as a completion, and the other side of a comparison with its own settings."""
         if reply.text and reply.settings.get("schema"):
             raise InvalidRequest("A reply that follows a schema can't be continued: raise Max tokens, and retry.")
         mode = reply.settings.get("mode", "Chat")
-        chosen = (reply.settings if mode == "Compare" else chat.settings) | {"mode": mode}
+        is_kept = not chat.compared and reply.settings.get("system") == values(chat.settings, "").get("system")
+        chosen = (reply.settings if mode == "Compare" and not is_kept else chat.settings) | {"mode": mode}
         if reply.text:
             chosen["schema"] = ""
         reply.settings, reply.begun, reply.ended = values(chosen, ""), characters_in(reply.parts), None
-        return [chat.add(reply)]
+        return [take_place(reply)]
+
+    def take_place(reply: Node) -> Node:
+        """Of the reply that the action is on, also where that is being compared."""
+        sides = [reply.id if side == action.node else side for side in chat.compared]
+        chat.add(reply)
+        if reply.id in sides:
+            chat.head, chat.compared = sides[0], sides
+        return reply
 
     if action.do == "show":
         return []
@@ -62,7 +72,7 @@ def apply(
     node = chat.node(action.node)
     match action.do, node.role:
         case "edit", "user":
-            return ask(node.parent, node.files)
+            return ask(node.parent, node.files, node.id)
         case "edit", "assistant":
             parts: list[Part] = [*node.message.of_type(Reasoning), Text(action.text), *node.message.tool_calls]
             chat.add(Node(parent=node.parent, role="assistant", parts=parts, ended="edited", settings=node.settings))
@@ -77,7 +87,7 @@ def apply(
             picked = _with_token(node, action.index, "" if action.text in end_tokens else action.text)
             if picked.ended is None:
                 return going_on(picked)
-            chat.add(picked)
+            take_place(picked)
         case "undo", "assistant":
             chat.head, chat.compared = _before_turn(chat, node), []
         case "branch", _:
@@ -105,6 +115,6 @@ def _with_token(reply: Node, index: int, text: str) -> Node:
 def _before_turn(chat: ChatRecord, reply: Node) -> str | None:
     """The branch that its question was an edit of, or else the message before that question."""
     question = chat.node(reply.parent) if reply.parent else reply
-    siblings = [node.id for node in chat.nodes if node.parent == question.parent]
-    place = siblings.index(question.id)
-    return chat.newest_below(siblings[place - 1]) if place else question.parent
+    if any(node.id == question.edit_of for node in chat.nodes):
+        return chat.newest_below(str(question.edit_of))
+    return question.parent

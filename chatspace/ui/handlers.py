@@ -184,7 +184,11 @@ class _Drawing:
         return view, time.thread_time() - started
 
     def _live(self) -> View:
-        sides = [self._transcript.live(writing.node, writing.status) for writing in self._progress.writing]
+        live = {one.node.id: self._transcript.live(one.node, one.status) for one in self._progress.writing}
+        sides = [
+            live.get(node_id) or self._transcript.side(self._chat.node(node_id), label)
+            for node_id, label in zip(self._chat.compared or live, "AB", strict=False)
+        ]
         return {"history": self._history, "sides": sides, "error": None, "settings": None}
 
     def _finished(self) -> View:

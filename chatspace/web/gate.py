@@ -73,7 +73,7 @@ class Gate:
                     response = await self._sign_in.refuse(request) or self._refuse_unused(request.method, path)
                 body = b"" if response else await request.body()
                 if path not in NOT_PARSED_HERE:
-                    hold.grow(limits.parsed_size(body))
+                    hold.grow(limits.parsed_size(body, _most_items(path)))
             except ChatspaceError as error:
                 response = response_for(error)
             except ClientDisconnect:
@@ -104,6 +104,12 @@ class Gate:
         if origin and origin.partition("://")[2] != host and origin not in self._origins and not on_a_space():
             return refusal(403, f"{origin} may not use this server. Its owner can add --allow-origin.")
         return None
+
+
+def _most_items(path: str) -> int:
+    if path.startswith("/chatspace/"):
+        return limits.BODY_ITEMS
+    return limits.API_BODY_ITEMS if API.fullmatch(path) else limits.GRADIO_BODY_ITEMS
 
 
 def _counted(receive: Receive, hold: Hold) -> Receive:

@@ -292,3 +292,20 @@ def test_continue_is_offered_only_where_it_works(chosen, text, words, offered):
     engine = puppet(backend={"context": 64})
     drawn = str(views(ChatRecord(settings=chosen), engine, do="send", text=text)[-1]["history"])
     assert words in drawn and ('data-do="continue"' in drawn) == offered
+
+
+def test_undo_does_not_bring_back_a_turn_that_was_undone():
+    views(chat := ChatRecord(), do="send", text="A")
+    for text in "BC":
+        views(chat, do="send", text=text)
+        views(chat, do="undo", node=chat.head)
+    assert [node.text for node in chat.path(chat.head)] == ["A", "You said: A"]
+
+
+def test_a_pick_leaves_the_comparison_open_and_a_kept_side_follows_the_panel():
+    sides = {"b_system": "say bbbbbbbbbbbb", "max_tokens": 2, "b_max_tokens": 2}
+    views(chat := ChatRecord(settings={"mode": "Compare", "token_view": True, **sides}), do="send", text="hi")
+    views(chat, do="pick", node=chat.compared[1], index=1, text="t")
+    views(chat, do="keep", node=chat.compared[1])
+    chat.settings["max_tokens"] = 5
+    assert last_node(views(chat, do="continue", node=chat.head)).text == "btbbbbbbb"

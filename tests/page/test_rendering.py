@@ -162,6 +162,8 @@ BROKEN_UP = "\na\n=\n\n+ b\n- c\n# 1\n"
             "\\begin{aligned}\na &= 1 \\\\\n\n- b\n\\end{aligned}",
             ["\\begin{aligned}\na &= 1 \\\\\n\n- b\n\\end{aligned}"],
         ),
+        ("CO$_2$, $ 5 + 3 $ and $x = 5 $, but $a = $b", ["_2", " 5 + 3 ", "x = 5 "]),
+        ("|a|\n|-|-|\n|$\\|x\\|$|$a\\|b$|", ["\\|x\\|", "a|b"]),
         ("Price: $$\n\n- Good\n\nPrice: $$$", []),
     ],
 )
@@ -173,6 +175,7 @@ def test_formulas_as_models_write_them(text, sources):
     "text",
     [
         *("2*3*4 and x**2 + y**2", "__init__ and a_1 + b_2", "x\n=\ny", "5 $ + 3 $ = 8 $", "Use <br> here"),
+        *("2*π*r*h", "长*宽*高", "COUNT(*), COUNT(*), *.txt and *.py", r"C:\Users\_me\.config \\server \d+\.\d+"),
         *("$\\frac{1}{2$", "\\(a}\\)", "half \\(a", "$$\na\n=\n+ b\n- c", "\\[\na \\\\\n- b"),
     ],
 )
@@ -185,6 +188,8 @@ def test_no_sign_is_eaten(text):
     [
         ("**注意：**请", "<strong>注意：</strong>请"),
         ("**B**old and *so*", "<strong>B</strong>old and <em>so</em>"),
+        ("**Answer:**42", "<strong>Answer:</strong>42"),
+        ("Match \\[ with a regex.\n\n## Next", "<h2"),
         ("Title\n===", "<h1"),
         ("1. a\n100. b", 'value="100"'),
         ("مرحبا", 'dir="auto"'),

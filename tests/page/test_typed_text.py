@@ -155,3 +155,12 @@ def test_a_comment_outlasts_a_failure_and_a_rating_can_be_changed_and_withdrawn(
     [uploaded] = [data for name, data in hub.repos["you/ratings"].files.items() if name.endswith(".jsonl")]
     saved = [(line["rating"], line["comment"]) for line in map(json.loads, uploaded.splitlines())]
     assert saved == [("down", "Too short"), ("up", "Too short"), (None, "")]
+
+
+def test_a_sliders_box_shows_the_value_that_is_used(tab):
+    for slider, typed, used in [("#top-k", 2.4, "2"), ("#temperature", 7, "2"), ("#temperature", "", "0.7")]:
+        tab.set(slider, typed)
+        tab.box.focus()
+        expect(tab[f"{slider} input[type=number]"]).to_have_value(used)
+    tab.send("hi")
+    assert json.loads(tab.download("Export all"))["chats"][0]["settings"] == {"top_k": 2}

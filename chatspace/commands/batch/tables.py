@@ -163,4 +163,4 @@ def _swallows_rows(lines: Sequence[str], header: Header) -> bool:
         return True
     shapes = {re.sub(r"\d+", "9", re.sub(r"[^\W\d]+", "a", cells[beside].strip())) for cells in split}
     identical = len({cells[beside] for cells in split}) == 1
-    return identical or len(shapes) == 1 and ("9" in min(shapes) or (min(shapes) == "a" and len(split) > 2))
+    return identical or (len(shapes) == 1 and ("9" in min(shapes) or (min(shapes) == "a" and len(split) > 2)))

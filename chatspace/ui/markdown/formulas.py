@@ -14,7 +14,7 @@ LATEX_DELIMITERS: list[dict[str, str | bool]] = [
     {"left": INLINE, "right": INLINE, "display": False},
     {"left": DISPLAY, "right": DISPLAY, "display": True},
 ]
-LONGEST = 4000
+LONGEST, LONGEST_IN_DOUBT = 4000, 300
 CJK = "\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\uff00-\uffef"
 CODE_SPAN = r"(?<!`)(?P<ticks>`{1,3}+)(?!`).{1,500}?(?P=ticks)"
 
@@ -23,7 +23,7 @@ _DISPLAY_OPENER = re.compile(rf"(?<!\$)\$\$(?!\$)|\\\[|{_ENVIRONMENT}")
 _IN_A_LINE = re.compile(rf"(?P<opener>{_DISPLAY_OPENER.pattern})|\\.|{CODE_SPAN}")
 _MATHS_AHEAD = re.compile(r"[^\S\n]{0,9}\n?[^\n]{0,200}?[\\=^]")
 _PARENTHESES = re.compile(r"\\\(((?:[^\\]|\\[^()]){1,2000}+)\\\)", re.DOTALL)
-_DOLLARS = re.compile(r"(?<![A-Za-z0-9$])\$((?:[^$\\\n`]|\\.){1,500}+)\$(?!\d)")
+_DOLLARS = re.compile(r"(?:(?<![A-Za-z0-9$])|(?=\$[_^]))\$((?:[^$\\\n`]|\\.){1,500}+)\$(?!\d)")
 
 
 def _closer(opener: re.Match[str]) -> str:
@@ -42,12 +42,15 @@ def _is_formula(dollars: re.Match[str]) -> bool:
     source, text = dollars[1], dollars.string
     if "\\" not in source and re.search(f"[{CJK}]", source):
         return False
-    if source[0].isspace() or source[-1].isspace():
-        after_amount = text[max(dollars.start() - 2, 0) : dollars.start()].strip()[-1:].isdigit()
-        looks_like_maths = re.search(r"[\\=^_]", source) or re.fullmatch(r"(?!.*[^\W\d]{2}).*[a-zA-Z].*", source)
-        return source[0].isspace() and source[-1].isspace() and not after_amount and bool(looks_like_maths)
     before_word = re.match("[A-Za-z_{]", text[dollars.end() : dollars.end() + 1])
-    return source[-1] != "(" and not (before_word and source[-1] in "/-:,;._=+*>'\"[")
+    if not (source[0].isspace() or source[-1].isspace()):
+        return source[-1] != "(" and not (before_word and source[-1] in "/-:,;._=+*>'\"[")
+    after_amount = text[max(dollars.start() - 2, 0) : dollars.start()].strip()[-1:].isdigit()
+    if after_amount or before_word or source[0].isdigit():
+        return False
+    return bool(
+        re.search(r"[\\=^_]", source) or (re.search(r"[A-Za-z+]", source) and not re.search("[a-z]{2}", source))
+    )
 
 
 def formula_at(text: str, at: int, limit: int) -> tuple[str, str, int] | None:
@@ -90,31 +93,31 @@ def _inline(state: StateInline, silent: bool) -> bool:
 
 
 def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """Keeps the lines of a display formula together, whatever they look like. One that is still open is shown as typed."""
+    """Keeps the lines of a display formula together, whatever they look like. One that is open or huge is shown as typed."""
     text, line, limit = state.src, start, state.eMarks[end - 1]
     at = first = state.bMarks[start] + state.tShift[start]
-    is_open = False
-    while not is_open and (found := _IN_A_LINE.search(text, at, state.eMarks[line])):
+    as_typed = False
+    while not as_typed and (found := _IN_A_LINE.search(text, at, state.eMarks[line])):
         at = found.end()
         if not found["opener"] or not (opener := _DISPLAY_OPENER.match(text, found.start())):
             continue
-        closed = _display_end(text, opener, limit)
-        if closed and closed <= state.eMarks[line]:
-            at = closed
-        elif opener[0] == "$$" and opener.start() > first and not _MATHS_AHEAD.match(text, at):
-            continue  # as in "Price: $$"
-        elif closed or (limit - at <= LONGEST and text.find("```", at, limit) < 0):
-            at, is_open = closed or limit, not closed
-            while state.eMarks[line] < at:
-                line += 1
-    if line == start and not is_open:
+        in_doubt = opener.start() > first and not _MATHS_AHEAD.match(text, at)  # as in "Price: $$"
+        stops = re.compile(f"(?P<closer>{re.escape(_closer(opener))})|(?=\\n *```)")
+        stop = stops.search(text, at, min(limit, at + LONGEST_IN_DOUBT) if in_doubt else limit)
+        closed, formula_end = bool(stop and stop["closer"]), stop.end() if stop else limit
+        if in_doubt and (not closed or (opener[0] == "$$" and formula_end > state.eMarks[line])):
+            break
+        as_typed, at = not closed or formula_end - at > LONGEST, formula_end
+        while state.eMarks[line] < at:
+            line += 1
+    if line == start and not as_typed:
         return False
     if not silent:
         state.line = line + 1
         state.push("paragraph_open", "p", 1).map = [start, state.line]
         inline = state.push("inline", "", 0)
         inline.content, inline.children = state.getLines(start, state.line, state.blkIndent, False).strip(), []
-        if is_open:
+        if as_typed:
             state.tokens[-2].attrSet("class", "unformatted")
             inline.type = "text"
         state.push("paragraph_close", "p", -1)

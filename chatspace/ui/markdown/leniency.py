@@ -10,11 +10,14 @@ from markdown_it.rules_inline import StateInline, emphasis
 from chatspace.ui.markdown.formulas import CJK
 
 _CJK = re.compile(f"[{CJK}]")
-_PRODUCT = re.compile(r"[A-Za-z0-9)\]][A-Za-z0-9(\[]")
+_OPERAND_END = re.compile(r"[A-Za-z0-9)\]]")
+_LITERAL_BACKSLASH = re.compile(r"\\[.\\/+{}^?-]|(?<=\w)\\_(?=\w{0,80}\\)")
 _CODE_START = re.compile(
     r"def \w+\(|class \w+[:(]|function \w+\(|#include [<\"]|import [\w.]+( as \w+)?$|from [\w.]+ import "
 )
-_PROSE = re.compile(rf"```|~~~|(?:\*\*|\d+\. |- )|[^\W\d_a-z][\w']*[,:]?(?: [^\s=]+){{2}}|[A-Z]\w*( \w+)?:$|[{CJK}]")
+_PROSE = re.compile(
+    rf"```|~~~|(?:\*\*|\d+\. |- |##+ |`)|[^\W\d_a-z][\w']*[,:]?(?: [^\s=]+){{2}}|[A-Z]\w*( \w+)?:$|[{CJK}]"
+)
 
 
 def _emphasis(state: StateInline, silent: bool) -> bool:
@@ -26,10 +29,25 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
         if state.src[start] == "_":
             if delimiter.length > 1:  # __init__
                 delimiter.open = delimiter.close = False
-        elif _PRODUCT.fullmatch(before + after):  # 2*3*4 and x**2, but **B**old
-            delimiter.open, delimiter.close = False, delimiter.length > 1 and after.isalpha()
+        elif delimiter.length == 1:  # 2*π*r, COUNT(*) and *.txt
+            delimiter.open &= not (before.isalnum() or before in ")]" or after in ".,)")
+            delimiter.close &= not (after.isalnum() or after in "([" or before == "(")
         elif _CJK.search(before + after):  # these scripts put no space beside their punctuation
             delimiter.open, delimiter.close = not after.isspace(), not before.isspace()
+        elif _OPERAND_END.match(before):  # x**2, but **B**old
+            delimiter.open, delimiter.close = False, not (after.isdigit() or after == "(")
+        elif before in ":.?!":  # **Answer:**42
+            delimiter.close = True
+    return True
+
+
+def _backslash(state: StateInline, silent: bool) -> bool:
+    """In paths and patterns, it escapes nothing."""
+    if not (found := _LITERAL_BACKSLASH.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        state.push("text", "", 0).content = found[0]
+    state.pos = found.end()
     return True
 
 
@@ -70,6 +88,7 @@ def _as_written(state: StateCore) -> None:
 
 def leniency(parser: MarkdownIt) -> None:
     parser.inline.ruler.at("emphasis", _emphasis)
+    parser.inline.ruler.before("escape", "backslash", _backslash)
     parser.block.ruler.at("lheading", _underlined_heading)
     parser.block.ruler.before("table", "bare_code", _bare_code)
     parser.core.ruler.push("as_written", _as_written)

@@ -26,13 +26,15 @@ def _separators(row: str) -> list[int]:
 
 def _fitted(row: str, columns: int) -> str:
     """A cell beyond the last column would be dropped."""
-    if len(_separators(row)) < columns:
-        return row
+    too_long = len(_separators(row)) >= columns
     characters, at = list(row), 0
     while found := _SPAN_START.search(row, at):
         formula = formula_at(row, found.start(), len(row))
         at = formula[2] if formula else found.end()
-        characters[found.start() : at] = _BAR.sub(INNER_BAR, row[found.start() : at])
+        span = row[found.start() : at]
+        if formula and span.count("\\|") % 2 == 0:  # a norm, and no escaped bar
+            span = span.replace("\\|", "\\" + INNER_BAR)
+        characters[found.start() : at] = _BAR.sub(INNER_BAR, span) if too_long else span
     for place in _separators("".join(characters))[columns - 1 :]:
         characters[place] = INNER_BAR
     return "".join(characters)
@@ -47,7 +49,9 @@ def _hide_inner_bars(state: StateCore) -> None:
             lines[number] = _fitted(line, columns)
         elif number and "|" in line and "-" in line and _RULE.fullmatch(line):
             columns = len(_separators(line)) + 1
-            lines[number - 1] = _fitted(lines[number - 1], columns)
+            lines[number - 1] = head = _fitted(lines[number - 1], columns)
+            if head.rstrip().endswith("|"):
+                lines[number - 1] += " |" * (columns - len(_separators(head)) - 1)
     state.src = "\n".join(lines)
 
 

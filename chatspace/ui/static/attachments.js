@@ -61,8 +61,9 @@ export function connectAttachments() {
   document.addEventListener("change", ({ target }) => {
     if (target.id === "attach-file") attach([...target.files]), (target.value = "");
   });
-  $("#main").addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
-  $("#main").addEventListener("drop", (event) => {
-    if (event.dataTransfer.files.length) event.preventDefault(), attach([...event.dataTransfer.files]);
+  const bringsFiles = ({ target, dataTransfer }) => dataTransfer.types.includes("Files") && !target.closest?.(".own-tab");
+  document.addEventListener("dragover", (event) => bringsFiles(event) && event.preventDefault());
+  document.addEventListener("drop", (event) => {
+    if (bringsFiles(event)) event.preventDefault(), attach([...event.dataTransfer.files]);
   });
 }

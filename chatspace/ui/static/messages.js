@@ -86,7 +86,7 @@ export const messageCommands = {
       note: canPick ? "Pick a token to go on from it, in a new branch." : listed,
       choices: (canPick ? others : []).map(([other, value]) => [element("code", {}, JSON.stringify(other)), percent(value)]),
     });
-    if (picked !== null && !isBusy()) act({ do: "pick", node: span.dataset.node, index, text: others[picked][0] });
+    if (picked !== null && !isBusy()) focusBox(), act({ do: "pick", node: span.dataset.node, index, text: others[picked][0] });
   },
 };
 

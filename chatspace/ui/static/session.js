@@ -15,6 +15,8 @@ export const session = Object.assign(new EventTarget(), { chat: null, about: nul
 const running = new Map(); // by chat id: { chat, run, writes, changes }
 const turns = new WeakMap(); // by chat: its last action
 const deleted = new WeakSet();
+/** The chats into whose settings the visitor has typed a text. */
+export const typedIn = new WeakSet();
 let redraw;
 let openings = 0;
 
@@ -51,7 +53,7 @@ async function sync(chat) {
 
 /** A chat isn't stored before its first message, so until then the tab keeps its settings. */
 export async function save(chat = session.chat) {
-  if (!chat.nodes.length) return void remember("sessionStorage", "unsent", chat.settings);
+  if (!chat.nodes.length) return void remember("sessionStorage", "unsent", { id: chat.id, settings: chat.settings, typed: typedIn.has(chat) });
   await sync(chat);
   store.announce(running.get(chat.id)?.writes ? null : chat.id);
 }
@@ -190,17 +192,23 @@ async function load(id) {
   return upgrade(chat);
 }
 
-/** Those in use, or those of a new chat that was left unsent. A side B that is out of sight stays with its chat. */
-function settingsToStartWith() {
+/** It has the settings in use, less a side B that is out of sight. But one that was left with typed text comes back. */
+function newChat(id) {
+  const unsent = recall("sessionStorage", "unsent");
+  if (unsent && (unsent.typed || unsent.id === id)) {
+    const chat = { ...blank(unsent.settings), id: unsent.id };
+    if (unsent.typed) typedIn.add(chat);
+    return chat;
+  }
   const { settings } = session.chat;
   const unused = settings.mode === "Compare" ? [] : Object.values(session.about.sides[1]);
-  return recall("sessionStorage", "unsent") ?? Object.fromEntries(Object.entries(settings).filter(([name]) => !unused.includes(name)));
+  return blank(Object.fromEntries(Object.entries(settings).filter(([name]) => !unused.includes(name))));
 }
 
 /** `id` is a stored chat's, or null for a new chat. */
 export async function open(id) {
   const turn = ++openings;
-  const chat = (id && (await load(id))) || blank(settingsToStartWith());
+  const chat = (id && (await load(id))) || newChat(id);
   if (turn !== openings) return;
   session.chat = chat;
   remember("sessionStorage", "open", chat.id);

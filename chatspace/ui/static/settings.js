@@ -2,7 +2,7 @@
 
 import { ask, confirmed } from "./dialog.js";
 import { $, element, notify, recall, remember } from "./dom.js";
-import { act, save, session } from "./session.js";
+import { act, save, session, typedIn } from "./session.js";
 
 const MODE_NOTES = { Compare: "Compare: each message gets two replies", Completion: "Completion: the model continues your text" };
 
@@ -53,16 +53,20 @@ function startSideB() {
 
 function valueIn(field) {
   if (field.type === "checkbox") return field.checked;
-  if (field.type === "number" || field.type === "range") return field.value === "" ? undefined : Number(field.value);
-  return field.value;
+  if (field.type !== "number" && field.type !== "range") return field.value;
+  const number = Math.min(Math.max(field.valueAsNumber, field.min), field.max);
+  return Number.isNaN(number) ? undefined : field.step === "1" ? Math.round(number) : number;
 }
+
+const nameOf = (field) => field.closest("[class*=control-]")?.className.match(/control-(\w+)/)[1];
 
 /** From the browser's own events: Gradio's "input" misses a paste, and its "change" also comes for what we set. */
 function controlChanged(field) {
-  const name = field.closest("[class*=control-]")?.className.match(/control-(\w+)/)[1];
+  const name = nameOf(field);
   const value = valueIn(field);
   if (!name || value === valueOf(name)) return;
   setValue(name, value);
+  if (field.type === "textarea") typedIn.add(session.chat);
   if (name === "mode" && value === "Compare") startSideB();
   if (name === "token_view" && session.chat.head) act({ do: "show" });
   showConsequences();
@@ -87,8 +91,12 @@ async function usePreset(select) {
   const box = select.closest(".presets");
   const { kind, side } = box.dataset;
   const { values } = select.selectedOptions[0];
-  const typed = kind === "system" && valueOf(controlOf(side, kind)).trim() && ![...select.options].some((option) => isInUse(box, option));
-  if (!typed || (await confirmed({ title: "Replace your system prompt?", note: "It isn't saved as a preset.", confirm: "Replace" }))) {
+  const isReplaced = (name) => {
+    const value = session.chat.settings[controlOf(side, name)];
+    return typeof value === "string" && value.trim() && value !== values[name];
+  };
+  const typed = session.about.kinds[kind].some(isReplaced) && ![...select.options].some((option) => isInUse(box, option));
+  if (!typed || (await confirmed({ title: "Replace what you typed here?", note: "It isn't saved as a preset.", confirm: "Replace" }))) {
     for (const name of session.about.kinds[kind]) setValue(controlOf(side, name), values[name]);
     save();
   }
@@ -123,8 +131,9 @@ export function connectSettings(redrawPart) {
   new MutationObserver(markEmpty).observe($("#settings"), { childList: true, subtree: true });
   markEmpty();
   $("#settings").addEventListener("input", ({ target }) => controlChanged(target));
-  // On leaving a slider's box, Gradio moves its number into range, or fills it in.
-  $("#settings").addEventListener("focusout", ({ target }) => target.type === "number" && setTimeout(() => controlChanged(target)));
+  // A slider's box that was left empty or out of range then shows the value that is used.
+  const correct = (box) => box.value !== String(valueOf(nameOf(box)) ?? "") && showSettings();
+  $("#settings").addEventListener("focusout", ({ target }) => target.type === "number" && setTimeout(correct, 0, target));
   session.addEventListener("settings", showSettings);
   session.addEventListener("opened", listPresets);
   addEventListener("storage", ({ key }) => key === "chatspace.presets" && listPresets());
