@@ -39,10 +39,12 @@ def _chat(key: Any, title: str | None, entries: list[Entry], current: str | None
     for entry in waiting:
         waiting += children.pop(entry.id, [])
         shown_at[entry.id] = parent = shown_at.get(entry.parent)
-        message = read_message(entry.message, "A message") if entry.message else None
-        if message and message.role == "system":
+        if entry.message is None:
+            continue
+        message = read_message(entry.message, "A message")
+        if message.role == "system":
             system = message.text or system
-        elif message:
+        else:
             parts = [part for part in message.parts if part != Text("")]
             node = Node(id=digest(entry.id), parent=parent, role=message.role, parts=parts, files=list(entry.files))
             node.created, node.ended = int(entry.milliseconds), "stop" if node.role == "assistant" else None
