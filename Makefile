@@ -59,5 +59,5 @@ browser: .venv/installed-dev
 
 other-browsers:
 	@{ command -v firefox-esr && command -v xvfb-run && ls /usr/lib/*/webkit2gtk-4.*/MiniBrowser; } \
-		|| { apt-get update -qq && apt-get install -qqy --no-install-recommends firefox-esr libwebkit2gtk-4.1-0 xvfb xauth; } \
-		|| echo "Two tests need Debian's firefox-esr, libwebkit2gtk-4.1-0, xvfb and xauth, and will fail without them."
+		|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qqy firefox-esr webkit2gtk-driver xvfb xauth; } \
+		|| echo "Two tests need Debian's firefox-esr, webkit2gtk-driver, xvfb and xauth, and will fail without them."
