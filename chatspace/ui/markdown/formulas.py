@@ -21,6 +21,7 @@ CODE_SPAN = r"(?<!`)(?P<ticks>`{1,3}+)(?!`).{1,500}?(?P=ticks)"
 _ENVIRONMENT = r"\\begin\{(?P<environment>(?:equation|align|aligned|alignat|gather|gathered|split|cases|array|[pbBvV]?matrix)\*?)\}"
 _DISPLAY_OPENER = re.compile(rf"(?<!\$)\$\$(?!\$)|\\\[|{_ENVIRONMENT}")
 _IN_A_LINE = re.compile(rf"(?P<opener>{_DISPLAY_OPENER.pattern})|\\.|{CODE_SPAN}")
+_OPENING_BRACKET = re.compile(r"(?<!\\)\\\[")
 _MATHS_AHEAD = re.compile(r"[^\S\n]{0,9}\n?[^\n]{0,200}?[\\=^]")
 _PARENTHESES = re.compile(r"\\\(((?:[^\\]|\\[^()]){1,2000}+)\\\)", re.DOTALL)
 _DOLLARS = re.compile(r"(?:(?<![A-Za-z0-9$])|(?=\$[_^]))\$((?:[^$\\\n`]|\\.){1,500}+)\$(?!\d)")
@@ -32,8 +33,10 @@ def _closer(opener: re.Match[str]) -> str:
 
 def _display_end(text: str, opener: re.Match[str], limit: int) -> int | None:
     """Where the formula ends, behind its closer."""
-    closer = _closer(opener)
-    at = text.find(closer, opener.end(), min(limit, opener.end() + LONGEST))
+    closer, limit = _closer(opener), min(limit, opener.end() + LONGEST)
+    if opener[0] == "\\[" and (again := _OPENING_BRACKET.search(text, opener.end(), limit)):
+        limit = again.start()
+    at = text.find(closer, opener.end(), limit)
     return None if at < 0 or text.find("```", opener.end(), at) >= 0 else at + len(closer)
 
 
