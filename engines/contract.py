@@ -63,6 +63,11 @@ class Conversation:
         }
 
     @property
+    def finished_messages(self) -> Sequence[Message]:
+        """All but the one to go on with."""
+        return self.messages[:-1] if self.continue_last else self.messages
+
+    @property
     def begun(self) -> Message | None:
         """The message to go on with."""
         return self.messages[-1] if self.continue_last and self.messages[-1].parts else None

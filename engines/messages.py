@@ -57,6 +57,11 @@ def with_system(messages: Sequence[Message], system: str | None) -> list[Message
     return list(messages)
 
 
+def system_length(messages: Sequence[Message]) -> int:
+    """How many messages at the start are the system prompt."""
+    return next((place for place, message in enumerate(messages) if message.role != "system"), len(messages))
+
+
 def read_messages(values: Iterable[Any]) -> list[Message]:
     return [read_message(value, f"messages[{number}]") for number, value in enumerate(values)]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..contract import Conversation, Prompt, as_conversation
 from ..errors import ContextOverflow, InvalidRequest, LoadError
-from ..messages import Message, with_system
+from ..messages import Message, system_length, with_system
 from ..options import EngineOptions
 from ..parsing.forms import form_opened_by, opening_of, reasoning_forms
 from ..parsing.parser import Parser, ReplyParser, Start
@@ -129,11 +129,11 @@ class Prompter:
         return Prepared(text, tokens, settled=len(tokens) - 1, public=self._public_tokens({}))
 
     def _prepare_chat(self, chat: Conversation, max_tokens: int) -> Prepared:
-        given = chat.messages[:-1] if chat.continue_last else chat.messages
+        given = chat.finished_messages
         if not given:
             raise InvalidRequest("The chat has no messages.", "messages")
         messages, tools, options = self._control.disarm([given, chat.tools, chat.template_options])
-        head = next((place for place, message in enumerate(messages) if message.role != "system"), len(messages))
+        head = system_length(messages)
         begun, public = self._control.disarm(chat.begun), self._public_tokens(options)
 
         def keeping(first: int) -> Prepared:

@@ -9,18 +9,12 @@ from playwright.sync_api import expect
 from tests.fakes import Puppet, until
 from tests.page.test_keeping import LOST
 from tests.proxies import TcpProxy
-from tests.servers import idle, serving_app
+from tests.servers import idle
 
 pytestmark = pytest.mark.slow
 
 WHOLE = Puppet.COUNTING[:500]
 NO_STORAGE = "indexedDB.open = () => { throw new DOMException('', 'SecurityError') }"
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serving_app() as server:
-        yield server
 
 
 @pytest.fixture

@@ -100,9 +100,9 @@ def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     text, line, limit = state.src, start, state.eMarks[end - 1]
     at = first = state.bMarks[start] + state.tShift[start]
     as_typed = False
-    while not as_typed and (found := _IN_A_LINE.search(text, at, state.eMarks[line])):
-        at = found.end()
-        if not found["opener"] or not (opener := _DISPLAY_OPENER.match(text, found.start())):
+    while not as_typed and (opener := _IN_A_LINE.search(text, at, state.eMarks[line])):
+        at = opener.end()
+        if not opener["opener"]:  # an escape or a code span
             continue
         in_doubt = opener.start() > first and not _MATHS_AHEAD.match(text, at)  # as in "Price: $$"
         stops = re.compile(f"(?P<closer>{re.escape(_closer(opener))})|(?=\\n *```)")

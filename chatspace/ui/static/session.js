@@ -97,8 +97,10 @@ async function follow(chat, run, action, onTaken) {
       if (!chat.nodes.length) remember("sessionStorage", "unsent", null);
       if (changes) take(chat, run.view);
       if (first) onTaken?.(), noteRuns();
-      if (!run.view.done && Date.now() - savedAt > SAVE_EVERY_MS) (first ? save : sync)(chat);
-      if (first || Date.now() - savedAt > SAVE_EVERY_MS) savedAt = Date.now();
+      if (Date.now() - savedAt > SAVE_EVERY_MS) {
+        savedAt = Date.now();
+        if (!run.view.done) (first ? save : sync)(chat);
+      }
     }
     show(chat, run);
   };
@@ -187,9 +189,9 @@ export async function upgrade(chat) {
 }
 
 async function load(id) {
-  let chat = running.get(id)?.chat;
-  if (chat || !(chat = id && (await store.get(id).catch(() => null)))) return chat;
-  return upgrade(chat);
+  if (running.has(id)) return running.get(id).chat;
+  const stored = await store.get(id).catch(() => null);
+  return stored && upgrade(stored);
 }
 
 /** It has the settings in use, less a side B that is out of sight. But one that was left with typed text comes back. */

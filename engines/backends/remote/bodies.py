@@ -8,7 +8,7 @@ from typing import Any
 
 from ...contract import Conversation, Visitor
 from ...errors import InvalidRequest
-from ...messages import Message
+from ...messages import Message, system_length
 from ...prompting.reshaping import alternating
 from ...sampling import Sampling
 from ...sources.disk_cache import digest
@@ -48,8 +48,8 @@ def sampling_fields(sampling: Sampling, kind: ServerKind, *, chat: bool) -> Body
 
 def chat_fields(chat: Conversation, kind: ServerKind, first_kept: int = 0) -> Body:
     """Messages before `first_kept` are left out, except for the system prompt."""
-    given = chat.messages[:-1] if chat.continue_last else chat.messages
-    head = next((place for place, message in enumerate(given) if message.role != "system"), len(given))
+    given = chat.finished_messages
+    head = system_length(given)
     kept = alternating([*given[:head], *given[max(head, first_kept) :]])
     fields: Body = {"messages": [_shaped(message) for message in kept]}
     if chat.begun:
