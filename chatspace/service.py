@@ -135,6 +135,7 @@ class Service:
         if not (chat := as_conversation(prompt)):
             asked["completion" if isinstance(prompt, str) else "token_ids"] = "prompt"
         else:
+            engine.check_pictures(chat)
             if chat.begun:
                 asked["continue"] = "messages"
             if chat.tool_choice and "response_format" not in engine.supports:

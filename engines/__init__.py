@@ -13,11 +13,21 @@ from .errors import (
     TooLarge,
 )
 from .loading import adopt_engine, estimate_model, load, open_engine
-from .messages import Message, read_message, read_messages, with_system
+from .messages import Message, count_pictures, read_message, read_messages, with_system
 from .options import BASE_URL_KEY, DEFAULT_CONTEXT, EngineOptions, Report, flag_for
 from .parsing.forms import opening_of
 from .parsing.parser import Parsed, parts_of
-from .parts import Part, Reasoning, Text, ToolCall
+from .parts import Image, Part, Reasoning, Text, ToolCall
+from .pictures import (
+    PICTURE_BYTES,
+    PICTURES_PER_CHAT,
+    PICTURES_PER_MESSAGE,
+    PictureSource,
+    check_picture_count,
+    open_picture,
+    read_data_url,
+    read_picture,
+)
 from .prompting.reshaping import alternating, with_tools_as_text
 from .reply import Reply, TokenLogprob
 from .sampling import LONGEST_REPLY, Sampling, SamplingDefaults, schema_format
@@ -32,6 +42,9 @@ __all__ = [
     "DEFAULT_CONTEXT",
     "HEARTBEAT_SECONDS",
     "LONGEST_REPLY",
+    "PICTURES_PER_CHAT",
+    "PICTURES_PER_MESSAGE",
+    "PICTURE_BYTES",
     "PROMPTS",
     "REPO_NAME",
     "Busy",
@@ -41,6 +54,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "EngineOptions",
+    "Image",
     "InvalidRequest",
     "LoadError",
     "Message",
@@ -48,6 +62,7 @@ __all__ = [
     "NotReady",
     "Parsed",
     "Part",
+    "PictureSource",
     "Prompt",
     "Reasoning",
     "Rendered",
@@ -63,6 +78,8 @@ __all__ = [
     "adopt_engine",
     "alternating",
     "as_conversation",
+    "check_picture_count",
+    "count_pictures",
     "decode",
     "digest",
     "estimate_model",
@@ -72,11 +89,14 @@ __all__ = [
     "limit_cpu_time",
     "load",
     "open_engine",
+    "open_picture",
     "opening_of",
     "parts_of",
     "read_bytes",
+    "read_data_url",
     "read_message",
     "read_messages",
+    "read_picture",
     "read_text",
     "read_toml",
     "run_in_subprocess",

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -16,14 +17,15 @@ from .messages import Message, read_messages
 from .notifier import Notifier
 from .parsing.forms import reasoning_forms
 from .parsing.parser import ReplyParser, Start
+from .parts import Image
 from .reply import Reply
 from .sampling import Sampling, SamplingDefaults, schema_format
 from .schemas import Functions, schema_of_call
 from .sources.disk_cache import checksum, digest
 
-ABILITIES = ("completion", "token_ids", "continue", "tools", "tool_choice", "thinking", "render")
-"""An engine may take text to continue, token ids, a reply to go on with, tools, the demand to call one, and the
-template option `enable_thinking`, and may show its prompts."""
+ABILITIES = ("completion", "token_ids", "continue", "tools", "tool_choice", "thinking", "render", "images")
+"""An engine may take text to continue, token ids, a reply to go on with, tools, the demand to call one, the
+template option `enable_thinking` and pictures, and may show its prompts."""
 
 HEARTBEAT_SECONDS = 0.25
 """A stream that is waiting still yields this often, so that it can always be closed."""
@@ -61,6 +63,10 @@ class Conversation:
             for function in described
             if "name" in function and self.tool_choice in (None, "required", function["name"])
         }
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images]
 
     @property
     def finished_messages(self) -> Sequence[Message]:
@@ -178,6 +184,16 @@ class Engine(ABC):
     supports: frozenset[str] = frozenset(SamplingDefaults.model_fields)
     """The `Sampling` fields it honours, and its `ABILITIES`."""
 
+    @cached_property
+    def why_no_pictures(self) -> str:
+        """What a person who sends a picture is told, unless it supports `images`. An engine may set its own."""
+        return f"The {self.name} engine can't see pictures."
+
+    def check_pictures(self, chat: Conversation | None) -> None:
+        """Refuse a chat with pictures, unless the model can see them."""
+        if chat and "images" not in self.supports and chat.images:
+            raise InvalidRequest(self.why_no_pictures, "messages")
+
     @abstractmethod
     def stream(
         self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None
@@ -189,6 +205,7 @@ class Engine(ABC):
     ) -> Generator[Reply, None, None]:
         """`stream`, evened out for callers: each item is a parsed `Reply`, and the last has a `finish_reason`."""
         sampling, chat = (sampling or Sampling()).over(self.defaults), as_conversation(prompt)
+        self.check_pictures(chat)
         if chat and chat.tool_choice and "tool_choice" not in self.supports and "response_format" in self.supports:
             sampling = chat.held_to_tools(sampling)
         texts = self.stream(prompt, sampling, visitor=visitor)

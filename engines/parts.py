@@ -1,6 +1,8 @@
 """What a message is made of."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 
@@ -12,9 +14,14 @@ class Text:
 
 @dataclass(frozen=True)
 class Image:
-    url: str
-    """A data URL."""
+    url: str = field(repr=False)
+    """A data URL. `read_picture` makes the part, and `open_picture` gives its pixels."""
     type: Literal["image"] = "image"
+
+    @cached_property
+    def digest(self) -> str:
+        """The SHA-256 of the data URL, in hexadecimal."""
+        return hashlib.sha256(self.url.encode(errors="replace")).hexdigest()
 
 
 @dataclass(frozen=True)

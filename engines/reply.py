@@ -47,6 +47,8 @@ class Reply(str):
     cached_tokens: int = 0
     read_tokens: int = 0
     """How much of the prompt the model has read, cached tokens included."""
+    picture_progress: float | None = None
+    """While the prompt's new pictures are being encoded: the share of them that is done, from 0 to 1."""
     queue_position: int = 0
     """1 for the next in line; 0 once the request runs."""
     dropped_messages: int = 0
