@@ -8,15 +8,19 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 from chatspace.engines import (
+    PICTURES_PER_MESSAGE,
     Engine,
     InvalidRequest,
     Message,
+    PictureSource,
     Prompt,
     Reply,
     Sampling,
     Text,
+    check_picture_count,
     opening_of,
     read_messages,
+    read_picture,
     with_system,
 )
 
@@ -84,30 +88,51 @@ class Chat:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """A copy of the history, system prompt first."""
-        return [copy.deepcopy(dict(message)) for message in with_system(self._turns, self.system)]
+        return [copy.deepcopy(message.with_pictures()) for message in with_system(self._turns, self.system)]
 
     def reset(self) -> None:
         """Forget everything but the system prompt."""
         self._turns = []
 
-    def send(self, text: str, sampling: Sampling | None = None, **settings: Any) -> ChatReply:
-        """The finished reply. `settings` are `Sampling` fields, for this turn only."""
-        reply = ChatReply()
-        for reply in self._turn(text, Sampling(**settings).over(sampling or Sampling()), keep_part=False):  # noqa: B007
+    def send(
+        self, text: str, sampling: Sampling | None = None, *, images: Iterable[PictureSource] = (), **settings: Any
+    ) -> ChatReply:
+        """The finished reply. `images` are paths, bytes, data URLs or Pillow images, and stand before the text.
+
+        `settings` are `Sampling` fields, for this turn only.
+        """
+        reply, question = ChatReply(), self._question(text, images)
+        for reply in self._turn(question, Sampling(**settings).over(sampling or Sampling()), keep_part=False):  # noqa: B007
             pass
         return reply
 
-    def stream(self, text: str, sampling: Sampling | None = None, **settings: Any) -> Generator[ChatReply, None, None]:
+    def stream(
+        self, text: str, sampling: Sampling | None = None, *, images: Iterable[PictureSource] = (), **settings: Any
+    ) -> Generator[ChatReply, None, None]:
         """The reply as it grows. Closing the generator stops it, and the history keeps what was yielded."""
-        yield from self._turn(text, Sampling(**settings).over(sampling or Sampling()), keep_part=True)
+        question = self._question(text, images)
+        yield from self._turn(question, Sampling(**settings).over(sampling or Sampling()), keep_part=True)
 
-    def _turn(self, text: str, sampling: Sampling, *, keep_part: bool) -> Generator[ChatReply, None, None]:
+    def _question(self, text: str, images: Any) -> Message:
         if not isinstance(text, str):
             raise InvalidRequest(f"A message must be a string, not a {type(text).__name__}.", "text")
-        sampling, question = sampling.over(self.sampling), Message("user", Text(text))
+        if images is None:
+            images = []
+        is_one = isinstance(images, str | bytes | bytearray) or not isinstance(images, Iterable)
+        sources = [images] if is_one else list(images)
+        check_picture_count(len(sources), PICTURES_PER_MESSAGE, "The message", "images")
+        pictures = [read_picture(source, f"images[{number}]") for number, source in enumerate(sources)]
+        if pictures and not text:
+            return Message("user", *pictures)
+        return Message("user", *pictures, Text(text))
+
+    def _turn(self, question: Message, sampling: Sampling, *, keep_part: bool) -> Generator[ChatReply, None, None]:
+        sampling, text = sampling.over(self.sampling), question.text
         prompt: Prompt = with_system([*self._turns, question], self.system)
         opening = ""
         if self._encoder:
+            if any(message.images for message in [*self._turns, question]):
+                raise InvalidRequest("A chat with an encoder can't hold pictures: token ids have no place for them.")
             rendered, stops = self.engine.render(prompt, sampling), sampling.over(self.engine.defaults).stop
             prompt, sampling = (
                 list(self._encoder(rendered.text)),
@@ -140,5 +165,5 @@ class Chat:
         turn = [question, Message("assistant", *reply.parsed.parts)]
         if self._callback:
             for message in turn:
-                self._callback(dict(message))
+                self._callback(message.with_pictures())
         self._turns += turn

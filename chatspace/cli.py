@@ -42,6 +42,13 @@ def build_parser() -> argparse.ArgumentParser:
     chat = command("chat", "Chat in the terminal.", ModelSettings)
     chat.usage = "%(prog)s [settings] [PROMPT]"
     chat.add_argument("prompt", nargs="*", help="Answer this, and what is piped in, then exit.")
+    chat.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="Send this picture with the first message. May be given several times.",
+    )
     batch = command("batch", "Answer every prompt in a file.", ModelSettings)
     batch.usage = "%(prog)s [settings] IN -o OUT"
     batch.add_argument("input", type=Path, metavar="IN", help="Lines of text, JSON or JSON Lines, CSV, or a workbook.")
@@ -115,7 +122,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         elif args.command == "chat":
             from chatspace.commands.terminal import run_chat
 
-            run_chat(settings, " ".join(args.prompt))
+            run_chat(settings, " ".join(args.prompt), args.image)
         elif args.command == "batch":
             from chatspace.commands.batch.run import run_batch
 

@@ -1,12 +1,14 @@
 """The most that one request may ask for, on the page and on the API alike."""
 
 import sys
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any, cast
 
 from chatspace.engines import LONGEST_REPLY, InvalidRequest, Prompt, Sampling, TooLarge, as_conversation
 
 BODY_BYTES = 16 * 2**20
+BODY_BYTES_WITH_PICTURES = 64 * 2**20
+"""On the routes that take pictures, for an engine that sees."""
 BODY_ITEMS = 500_000
 """Commas and opening brackets, which is an upper bound on JSON values that needs no parsing."""
 API_BODY_ITEMS, GRADIO_BODY_ITEMS = 270_000, 50_000
@@ -40,15 +42,24 @@ OPEN_REPLIES = 512
 OPEN_REPLIES_PER_ADDRESS = 256
 OPEN_REPLIES_PER_VISITOR = 128
 KEPT_RUNS = 2048
+KEPT_PICTURE_BYTES = 384 * 2**20
+KEPT_PICTURE_BYTES_PER_ADDRESS = 144 * 2**20
+KEPT_PICTURE_SECONDS = 3600
 RATING_BYTES = 2**20
 RATINGS_PER_HOUR = 600
 RATING_BYTES_PER_HOUR = 20 * 2**20
 WRONG_CREDENTIALS_PER_MINUTE = 30
 
 
-def check_body_size(size: int) -> None:
-    if size > BODY_BYTES:
-        raise TooLarge(f"The request is larger than the limit of {BODY_BYTES // 2**20} MB.")
+def check_body_size(size: int, most: int) -> None:
+    if size > most:
+        raise TooLarge(f"The request is larger than the limit of {most // 2**20} MB.")
+
+
+def picture_bytes(prompts: Iterable[Prompt]) -> int:
+    """The memory that their pictures take."""
+    chats = filter(None, map(as_conversation, prompts))
+    return sum({image.digest: len(image.url) for chat in chats for image in chat.images}.values())
 
 
 def parsed_size(body: bytes, most_items: int) -> int:

@@ -77,6 +77,17 @@ class Service:
         return self._engine is not None and not self.closing
 
     @property
+    def takes_pictures(self) -> bool:
+        return self.ready and "images" in self.engine.supports and not self.settings.lock
+
+    def check_takes_pictures(self) -> None:
+        """Before any work is spent on one."""
+        if self.settings.lock:
+            raise InvalidRequest("This demo doesn't take pictures.", "messages")
+        if "images" not in self.engine.supports:
+            raise InvalidRequest(self.engine.why_no_pictures, "messages")
+
+    @property
     def open_replies(self) -> int:
         return len(self._open)
 

@@ -17,16 +17,19 @@ from .messages import Message, count_pictures, read_message, read_messages, with
 from .options import BASE_URL_KEY, DEFAULT_CONTEXT, EngineOptions, Report, flag_for
 from .parsing.forms import opening_of
 from .parsing.parser import Parsed, parts_of
-from .parts import Image, Part, Reasoning, Text, ToolCall
+from .parts import Image, Part, Reasoning, Text, ToolCall, ToolResult
 from .pictures import (
     PICTURE_BYTES,
     PICTURES_PER_CHAT,
     PICTURES_PER_MESSAGE,
     PictureSource,
     check_picture_count,
+    is_picture,
+    is_url,
     open_picture,
     read_data_url,
     read_picture,
+    read_picture_file,
 )
 from .prompting.reshaping import alternating, with_tools_as_text
 from .reply import Reply, TokenLogprob
@@ -74,6 +77,7 @@ __all__ = [
     "TokenLogprob",
     "TooLarge",
     "ToolCall",
+    "ToolResult",
     "Visitor",
     "adopt_engine",
     "alternating",
@@ -85,6 +89,8 @@ __all__ = [
     "estimate_model",
     "flag_for",
     "has_gpu_driver",
+    "is_picture",
+    "is_url",
     "is_zero_gpu",
     "limit_cpu_time",
     "load",
@@ -97,6 +103,7 @@ __all__ = [
     "read_message",
     "read_messages",
     "read_picture",
+    "read_picture_file",
     "read_text",
     "read_toml",
     "run_in_subprocess",

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, get_args
 from .errors import InvalidRequest
 from .parsing.parser import parts_of
 from .parts import Image, Part, Reasoning, Text, ToolCall, ToolResult
-from .pictures import PICTURES_PER_CHAT, PICTURES_PER_MESSAGE, check_picture_count, read_data_url
+from .pictures import PICTURES_PER_CHAT, PICTURES_PER_MESSAGE, check_picture_bytes, check_picture_count, read_data_url
 
 Role = Literal["system", "user", "assistant", "tool"]
 ROLES = get_args(Role)
@@ -81,7 +81,12 @@ def system_length(messages: Sequence[Message]) -> int:
 def read_messages(values: Iterable[Any], owner: Hashable = None) -> list[Message]:
     given = list(values)
     check_picture_count(sum(map(count_pictures, given)), PICTURES_PER_CHAT, "The chat", "messages")
-    return [read_message(value, f"messages[{number}]", owner) for number, value in enumerate(given)]
+    messages, size = [], 0
+    for number, value in enumerate(given):
+        messages.append(read_message(value, f"messages[{number}]", owner))
+        size += sum(len(image.url) for image in messages[-1].images)
+        check_picture_bytes(size)
+    return messages
 
 
 def count_pictures(value: Any) -> int:

@@ -25,6 +25,8 @@ PICTURE_PIXELS = 80_000_000
 PICTURE_SIDE = 2**16
 PICTURES_PER_MESSAGE = 20
 PICTURES_PER_CHAT = 100
+PICTURE_BYTES_PER_CHAT = 128 * 2**20
+"""Of their data URLs, once they have been read."""
 KEPT_SIDE = 2048
 """A picture with a longer side is shrunk to this."""
 REMEMBERED_BYTES = 128 * 2**20
@@ -32,6 +34,8 @@ REMEMBERED_PICTURES = 4096
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".heic", ".heif", ".avif", ".bmp", ".tif", ".tiff")
+_SIGNATURE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP", re.DOTALL)
 _URL = re.compile(r"\s*(data:|file:|[a-z][a-z0-9+.-]{1,20}://)", re.IGNORECASE)
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _ORIENTATION = 0x0112
@@ -77,10 +81,10 @@ def read_picture(source: PictureSource, name: str = "The picture") -> Image:
 
     if isinstance(source, Image):
         return read_data_url(source.url, name)
-    if isinstance(source, str) and _URL.match(source):
+    if isinstance(source, str) and is_url(source):
         return read_data_url(source, name)
     if isinstance(source, str | os.PathLike):
-        return _from_bytes(_read_file(os.fspath(source)), os.fspath(source))
+        return _from_bytes(read_picture_file(source), os.fspath(source))
     if isinstance(source, bytes | bytearray):
         return _from_bytes(bytes(source), name)
     if not isinstance(source, Pixels):
@@ -111,7 +115,26 @@ def check_picture_count(count: int, most: int, place: str, field: str | None = N
         raise TooLarge(f"{place} has {count:,} pictures, and the limit is {most}.", field)
 
 
-def _read_file(path: str) -> bytes:
+def check_picture_bytes(size: int) -> None:
+    if size > PICTURE_BYTES_PER_CHAT:
+        raise TooLarge(
+            f"The chat's pictures take more than the limit of {PICTURE_BYTES_PER_CHAT // 2**20} MB.", "messages"
+        )
+
+
+def is_url(source: str) -> bool:
+    """And so not a path."""
+    return bool(_URL.match(source))
+
+
+def is_picture(name: str, data: bytes) -> bool:
+    """Whether a file is meant as one. It may still be refused."""
+    return name.lower().endswith(_SUFFIXES) or bool(_SIGNATURE.match(data)) or data[4:12] in _HEIC_BRANDS
+
+
+def read_picture_file(path: str | os.PathLike[str]) -> bytes:
+    """No more of it than it takes to tell that it is too large."""
+    path = os.fspath(path)
     try:
         with typed_path(path).open("rb") as file:
             return file.read(PICTURE_BYTES + 1)

@@ -1,5 +1,7 @@
 """Back ends that need no model, on a vocabulary of single bytes."""
 
+import base64
+import io
 import re
 import threading
 import time
@@ -7,10 +9,14 @@ import zlib
 from dataclasses import replace
 
 import numpy as np
+import PIL.Image
 
 from engines.backends.llama_cpp.batches import Gathering
+from engines.contract import Engine, Rendered, as_conversation
 from engines.options import EngineOptions
+from engines.pictures import open_picture
 from engines.prompting.vocabulary import Vocabulary
+from engines.reply import Reply
 from engines.runtime.drafts import DraftCost
 from engines.runtime.local_engine import LocalEngine
 from engines.runtime.snapshots import SnapshotBackend
@@ -155,6 +161,52 @@ def puppet(**options):
 class PuppetEngine(LocalEngine):
     def __init__(self):
         super().__init__("fake", Puppet, EngineOptions(model="test/puppet"))
+
+
+def picture_file(colour="red", size=(40, 30), kind="PNG", mode="RGB", **options):
+    PIL.Image.new(mode, size, colour).save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def data_url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def image_part(data):
+    return {"type": "image_url", "image_url": {"url": data_url(data) if isinstance(data, bytes) else data}}
+
+
+class Seer(Engine):
+    """It repeats the user's messages, with each picture as its strongest colour and its size: "<red 40x30>".
+
+    While `looking` is clear, it is half way through the pictures. A reply to "cut" reaches the length limit.
+    """
+
+    name, model, context = "seer", "test/seer", 4096
+    supports = Engine.supports | {"images", "render", "continue", "completion"}
+
+    def __init__(self):
+        self.looking = threading.Event()
+        self.looking.set()
+
+    def render(self, prompt, sampling=None):
+        asked = [message for message in as_conversation(prompt).messages if message.role == "user"]
+        text = " | ".join("".join(map(self._words_for, message.parts)) for message in asked)
+        return Rendered(text, list(text.encode()))
+
+    @staticmethod
+    def _words_for(part):
+        if part.type != "image":
+            return part.text
+        pixels = open_picture(part)
+        return f"<{('red', 'green', 'blue')[np.argmax(pixels.getpixel((0, 0)))]} {pixels.width}x{pixels.height}>"
+
+    def stream(self, prompt, sampling=None, *, visitor=None):
+        text, last = self.render(prompt).text, as_conversation(prompt).messages[-1]
+        while not self.looking.wait(0.01):
+            yield Reply(picture_progress=0.5)
+        ending = "length" if last.text == "cut" else "stop"
+        yield Reply(text, prompt_tokens=len(text), completion_tokens=1, finish_reason=ending)
 
 
 def seeded(seed=1, **fields):

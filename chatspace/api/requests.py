@@ -14,6 +14,8 @@ from chatspace.engines import (
     Prompt,
     Sampling,
     SamplingDefaults,
+    Visitor,
+    count_pictures,
     read_messages,
     with_tools_as_text,
 )
@@ -43,6 +45,10 @@ class ChatMessage(Lenient):
     audio: Any = None
     images: Any = None
     function_call: Any = None
+
+    @property
+    def has_pictures(self) -> bool:
+        return count_pictures({"content": self.content}) > 0
 
     def checked(self, number: int) -> dict[str, Any]:
         for name in UNSUPPORTED_IN_MESSAGES:
@@ -108,6 +114,10 @@ class Common(Lenient, SamplingDefaults):
     def callers_ids(self) -> list[str | None]:
         return [self.prompt_cache_key, self.safety_identifier, self.user, self.cache_salt]
 
+    @property
+    def has_pictures(self) -> bool:
+        return False
+
     def _sampling(self, **more: Any) -> Sampling:
         shared = {*SamplingDefaults.model_fields, "logit_bias", "response_format"}
         fields = {name: getattr(self, name) for name in shared & self.model_fields_set}
@@ -141,8 +151,15 @@ class ChatRequest(Common):
             logprobs=self.logprobs, top_logprobs=self.top_logprobs, max_tokens=self.max_completion_tokens
         )
 
-    def prompts(self, engine: Engine) -> list[Prompt]:
-        messages = read_messages(message.checked(number) for number, message in enumerate(self.messages))
+    @property
+    def has_pictures(self) -> bool:
+        return any(message.has_pictures for message in self.messages)
+
+    def prompts(self, engine: Engine, visitor: Visitor | None = None) -> list[Prompt]:
+        for number, message in enumerate(self.messages):
+            if message.has_pictures and "images" not in engine.supports:  # before any is decoded
+                raise InvalidRequest(engine.why_no_pictures, f"messages[{number}].content")
+        messages = read_messages((message.checked(number) for number, message in enumerate(self.messages)), visitor)
         tools = [tool.model_dump() for tool in self.tools if self.tool_choice != "none"]
         limits.check_json(tools, "tools")
         if not {"tools", "render"} & engine.supports:  # a plug-in that knows nothing of tools
@@ -179,7 +196,7 @@ class CompletionRequest(Common):
             raise InvalidRequest("echo can't be combined with logprobs: a prompt's aren't computed.", "echo")
         return self._sampling(logprobs=self.logprobs is not None, top_logprobs=self.logprobs)
 
-    def prompts(self, engine: Engine) -> list[Prompt]:
+    def prompts(self, engine: Engine, visitor: Visitor | None = None) -> list[Prompt]:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts: list[Any] = list(self.prompt) if several else [self.prompt]
         if len(prompts) * self.n > 4 * limits.CHOICES:

@@ -9,6 +9,7 @@ from fastapi import APIRouter, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import JSONResponse, Response
 
+from chatspace import limits
 from chatspace.api.choices import ChatChoice, Choice, TextChoice
 from chatspace.api.requests import ChatRequest, CompletionRequest
 from chatspace.api.responses import Completion
@@ -21,7 +22,7 @@ from chatspace.web.sign_in import presented
 
 STREAMED, WHOLE = Pace(alone=25, shared=100), Pace(alone=1, shared=10)
 LARGE_BYTES = 2**18
-"""A request that takes more memory than this is checked on a thread."""
+"""A request that takes more memory than this is checked on a thread, and so is one with pictures."""
 
 T = TypeVar("T")
 
@@ -65,13 +66,16 @@ def _openai_routes(service: Service) -> APIRouter:
             return await lane.run(visitor.address, work) if slow else work()
 
         def checked_prompts() -> list[Prompt]:
-            for prompt in (prompts := body.prompts(service.engine)):
+            for prompt in (prompts := body.prompts(service.engine, visitor)):
                 service.check(prompt, sampling)
             return prompts
 
         streams, choices = [], list[Choice]()
         seed = sampling.over(service.engine.defaults).seed
-        for prompt in await run(checked_prompts, request.scope["chatspace.hold"].size > LARGE_BYTES):
+        hold = request.scope["chatspace.hold"]
+        prompts = await run(checked_prompts, hold.size > LARGE_BYTES or body.has_pictures)
+        hold.grow(max(limits.picture_bytes(prompts) - hold.size, 0))  # a WebP grows as it is read
+        for prompt in prompts:
             for number in range(body.n):
                 own = sampling if seed is None else sampling.model_copy(update={"seed": seed + number})
                 streams.append(service.stream(prompt, own, visitor, STREAMED if body.stream else WHOLE))

@@ -1,5 +1,6 @@
 """Saving the chats that visitors rate, as JSON Lines in a file or in a private dataset on the Hub."""
 
+import io
 import json
 import logging
 import tempfile
@@ -15,11 +16,30 @@ import huggingface_hub as hub
 
 from chatspace import limits
 from chatspace.chats.records import new_id
-from chatspace.engines import REPO_NAME, Busy, EngineError, LoadError, TooLarge, typed_path
+from chatspace.engines import (
+    REPO_NAME,
+    Busy,
+    EngineError,
+    Image,
+    LoadError,
+    TooLarge,
+    open_picture,
+    read_picture,
+    typed_path,
+)
 
 log = logging.getLogger("chatspace")
 
 VERSION = 1
+PICTURE_SIDE = 512
+
+
+def small_copy(image: Image) -> Image:
+    """Enough to see what a rated chat was about."""
+    pixels, file = open_picture(image), io.BytesIO()
+    pixels.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+    pixels.save(file, "JPEG")
+    return read_picture(file.getvalue())
 
 
 def is_dataset(target: str) -> bool:

@@ -21,7 +21,7 @@ def chat_from_messages(messages: Sequence[Any]) -> ChatRecord:
         message = read_message({**fields, "role": str(fields.get("role")).strip().lower()}, f"Message {number}")
         if message.role != "system":
             ended: Ending | None = "stop" if message.role == "assistant" else None
-            chat.add(Node(parent=chat.head, role=message.role, parts=list(message.parts), ended=ended))
+            chat.add(Node(parent=chat.head, role=message.role, parts=chat.keep_parts(message), ended=ended))
         elif chat.nodes:
             raise InvalidRequest(f"Message {number} is a system message, which can only stand at the start.")
         else:

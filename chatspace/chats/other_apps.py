@@ -45,7 +45,7 @@ def _chat(key: Any, title: str | None, entries: list[Entry], current: str | None
         if message.role == "system":
             system = message.text or system
         else:
-            parts = [part for part in message.parts if part != Text("")]
+            parts = [part for part in chat.keep_parts(message) if part != Text("")]
             node = Node(id=digest(entry.id), parent=parent, role=message.role, parts=parts, files=list(entry.files))
             node.created, node.ended = int(entry.milliseconds), "stop" if node.role == "assistant" else None
             shown_at[entry.id] = chat.add(node).id

@@ -5,18 +5,34 @@ A chat is a tree of messages. An edit or a retry adds a sibling, so nothing is e
 
 import time
 import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from chatspace.engines import InvalidRequest, Message, Part, Reasoning, Text, TooLarge, parts_of, with_system
+from chatspace.engines import (
+    PICTURES_PER_CHAT,
+    Image,
+    InvalidRequest,
+    Message,
+    Part,
+    Reasoning,
+    Text,
+    TooLarge,
+    ToolCall,
+    ToolResult,
+    check_picture_count,
+    parts_of,
+    read_data_url,
+    with_system,
+)
 from chatspace.limits import CHAT_MESSAGES
 
 VERSION = 2
 FORMAT = "chatspace-chats"
 TITLE_LENGTH = 60
+NAME_LENGTH = 200
 ID = r"^[\w-]{1,64}$"
 
 T = TypeVar("T")
@@ -57,6 +73,24 @@ class Attachment(Stored):
     """Those of a PDF that have no text, such as scans."""
 
 
+@dataclass(frozen=True)
+class Picture:
+    """It only names its content, so that a chat stays small enough to be sent with each action."""
+
+    digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    name: Annotated[str, Field(max_length=NAME_LENGTH)] = ""
+    type: Literal["image"] = "image"
+
+
+StoredPart = Text | Picture | Reasoning | ToolCall | ToolResult
+FindImages = Callable[[Sequence[Picture]], Mapping[str, Image]]
+"""Gives the content of pictures, by digest."""
+
+
+def stored(parts: Iterable[Part]) -> list[StoredPart]:
+    return [Picture(part.digest) if isinstance(part, Image) else part for part in parts]
+
+
 class Stats(Stored):
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -69,7 +103,7 @@ class Node(Stored):
     id: str = Field(default_factory=new_id, pattern=ID)
     parent: str | None = None
     role: Literal["user", "assistant", "tool"]
-    parts: Items[Annotated[Part, Field(discriminator="type")]] = []
+    parts: Items[Annotated[StoredPart, Field(discriminator="type")]] = []
     created: int = Field(default_factory=now)
     files: Items[Attachment] = []
     ended: Ending | None = None
@@ -90,16 +124,27 @@ class Node(Stored):
 
     @property
     def message(self) -> Message:
-        """What the model reads."""
+        """What the model reads, less the pictures."""
+        return self._with_files(part for part in self.parts if not isinstance(part, Picture))
+
+    def with_images(self, images: Mapping[str, Image]) -> Message:
+        """All that the model is given."""
+        return self._with_files(images[part.digest] if isinstance(part, Picture) else part for part in self.parts)
+
+    def _with_files(self, parts: Iterable[Part]) -> Message:
         if not self.files:
-            return Message(self.role, *self.parts)
+            return Message(self.role, *parts)
         files = "\n\n".join(f'<file name="{file.name}">\n{file.text}\n</file>' for file in self.files)
-        return Message(self.role, Text(f"{files}\n\n" if self.text else files), *self.parts)
+        return Message(self.role, Text(f"{files}\n\n" if self.text else files), *parts)
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for part in self.parts if isinstance(part, Picture)]
 
     @property
     def text(self) -> str:
         """As typed, or the answer."""
-        return Message(self.role, *self.parts).text
+        return "".join(part.text for part in self.parts if isinstance(part, Text | ToolResult))
 
     @property
     def is_empty(self) -> bool:
@@ -115,13 +160,13 @@ class Node(Stored):
         return parts
 
 
-def characters_in(parts: Sequence[Part]) -> int:
+def characters_in(parts: Sequence[StoredPart]) -> int:
     return sum(len(part.text) for part in parts if isinstance(part, Text | Reasoning))
 
 
-def reply_parts(text: str, settings: Mapping[str, Any]) -> list[Part]:
+def reply_parts(text: str, settings: Mapping[str, Any]) -> list[StoredPart]:
     """Of a reply that is given as one text. In a completion, markers are only text."""
-    return [Text(text)] if text and settings.get("mode") == "Completion" else parts_of(text)
+    return [Text(text)] if text and settings.get("mode") == "Completion" else stored(parts_of(text))
 
 
 class ChatRecord(Stored):
@@ -138,6 +183,8 @@ class ChatRecord(Stored):
     """The last message of the branch that is shown."""
     compared: Items[str] = Field(default=[], max_length=2)
     """Two replies that stand side by side until one is kept."""
+    pictures: dict[str, str] = {}
+    """Data URLs by digest, in a file. The browser keeps them apart, and sends the chat without them."""
 
     @model_validator(mode="before")
     @classmethod
@@ -188,13 +235,28 @@ class ChatRecord(Stored):
         self.nodes.append(node)
         self.head, self.compared = node.id, []
         if not self.title and node.role == "user":
-            words = " ".join((node.text.strip() or "".join(file.name for file in node.files[:1]))[:500].split())
+            names = [picture.name or "A picture" for picture in node.pictures] + [file.name for file in node.files]
+            words = " ".join((node.text.strip() or "".join(names[:1]))[:500].split())
             self.title = words if len(words) <= TITLE_LENGTH else words[: TITLE_LENGTH - 1].rstrip() + "…"
         return node
 
-    def messages(self, end: str | None, system: str | None) -> list[Message]:
+    def keep_parts(self, message: Message) -> list[StoredPart]:
+        """Its parts for a node. The content of its pictures goes into this chat."""
+        self.pictures |= {image.digest: image.url for image in message.images}
+        return stored(message.parts)
+
+    def messages(self, end: str | None, system: str | None, find: FindImages | None = None) -> list[Message]:
         """For the model. A reply that was stopped before its first word is left out."""
-        return with_system([node.message for node in self.path(end) if not node.is_empty], system)
+        path = [node for node in self.path(end) if not node.is_empty]
+        pictures = [picture for node in path for picture in node.pictures]
+        check_picture_count(len(pictures), PICTURES_PER_CHAT, "The chat")
+        images = (find or self._own_images)(pictures) if pictures else {}
+        return with_system([node.with_images(images) for node in path], system)
+
+    def _own_images(self, pictures: Sequence[Picture]) -> dict[str, Image]:
+        if not all(picture.digest in self.pictures for picture in pictures):
+            raise InvalidRequest("One of this chat's pictures is missing from its file.")
+        return {one.digest: read_data_url(self.pictures[one.digest], one.name or "A picture") for one in pictures}
 
 
 def _from_version_1(node: Any) -> Any:

@@ -13,11 +13,19 @@ from chatspace.chat import Chat, ChatReply
 from chatspace.chats.importing import chat_from_messages, read_file
 from chatspace.chats.records import export
 from chatspace.engines import (
+    PICTURES_PER_MESSAGE,
     ChatspaceError,
+    Conversation,
+    Image,
     InvalidRequest,
+    Message,
+    Text,
     alternating,
+    check_picture_count,
     decode,
     open_engine,
+    read_message,
+    read_picture,
     read_text,
     typed_path,
 )
@@ -26,6 +34,7 @@ from chatspace.settings import ModelSettings
 CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 HELP = """\
 /system [TEXT]  show or set the system prompt
+/image [FILE]   add a picture to the next message, or drop those that wait
 /retry          write the last reply again
 /clear          forget the conversation
 /save FILE      save it, in a file that the page can import too
@@ -44,18 +53,29 @@ def note(text: str) -> None:
     print(harmless(text), file=sys.stderr, flush=True)
 
 
-def print_reply(chat: Chat, text: str) -> None:
+def show_progress(before: float | None, now: float | None) -> None:
+    """Of reading pictures, on a line that is then wiped."""
+    if now != before and sys.stderr.isatty():
+        words = "" if now is None else f"Reading pictures: {now:.0%}"
+        print(f"\r{words:24}\r", end="", file=sys.stderr, flush=True)
+
+
+def print_reply(chat: Chat, text: str, images: Sequence[Image] = ()) -> None:
     """Reasoning goes to stderr, so that a pipe gets only the answer."""
     reply, thought, said = ChatReply(), "", ""
+    progress = None
     try:
-        with contextlib.closing(chat.stream(text)) as replies:
+        with contextlib.closing(chat.stream(text, images=images)) as replies:
             for reply in replies:
+                show_progress(progress, reply.picture_progress)
+                progress = reply.picture_progress
                 reasoning, answer = reply.reasoning, reply.answer
                 gap = "\n\n" if reasoning and answer and not said else ""
                 print(harmless(reasoning.removeprefix(thought)), end=gap, file=sys.stderr, flush=True)
                 print(harmless(answer.removeprefix(said)), end="", flush=True)
                 thought, said = reasoning, answer
     finally:
+        show_progress(progress, None)
         if reply.begun:
             print(flush=True)
     notes = []
@@ -74,9 +94,11 @@ def print_reply(chat: Chat, text: str) -> None:
 
 
 class Terminal:
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: Chat, images: Sequence[Image] = ()) -> None:
         self._chat = chat
-        self._unanswered: str | None = None
+        self._waiting = list(images)
+        """The pictures for the next message."""
+        self._unanswered: Message | None = None
         self._saved: set[Path] = set()
 
     def run(self) -> None:
@@ -102,24 +124,30 @@ class Terminal:
 
     def _handle(self, line: str) -> None:
         commands = {"system": self._system, "retry": self._retry, "save": self._save, "load": self._load}
-        commands |= {"clear": self._clear, "help": lambda _: note(HELP), "exit": lambda _: sys.exit()}
+        commands |= {
+            "image": self._image,
+            "clear": self._clear,
+            "help": lambda _: note(HELP),
+            "exit": lambda _: sys.exit(),
+        }
         if command := re.fullmatch(r"/(\w+)(?:\s+(.*))?", line.rstrip(), re.DOTALL):
             if command[1] not in commands:
                 raise InvalidRequest(f"There is no command /{command[1]}. /help lists them.")
             commands[command[1]](command[2] or "")
-        elif line.strip():
-            self._say(self._chat, re.sub(r"^//(?=\w)", "/", line))
+        elif line.strip() or self._waiting:
+            images, self._waiting = self._waiting, []
+            self._say(self._chat, Message("user", *images, Text(re.sub(r"^//(?=\w)", "/", line))))
 
-    def _say(self, chat: Chat, text: str) -> None:
+    def _say(self, chat: Chat, question: Message) -> None:
         """`chat` replaces the present one only once it has a reply."""
         before = len(chat.messages)
         try:
-            print_reply(chat, text)
+            print_reply(chat, question.text, question.images)
         finally:
             if len(chat.messages) > before:
                 self._chat, self._unanswered = chat, None
             elif chat is self._chat:
-                self._unanswered = text
+                self._unanswered = question
 
     def _with(self, messages: Sequence[Mapping[str, Any]]) -> Chat:
         has_system = bool(messages) and messages[0]["role"] == "system"
@@ -129,9 +157,18 @@ class Terminal:
         self._chat.system = text or self._chat.system
         note(f"System prompt: {self._chat.system or '(none)'}")
 
+    def _image(self, name: str) -> None:
+        if not name:
+            self._waiting = []
+            return note("The next message has no pictures.")
+        images = [*self._waiting, read_picture(name.strip("'\""))]
+        self._chat.engine.check_pictures(Conversation([Message("user", *images)]))
+        self._waiting = images
+        note(f"The next message has {len(images)} picture{'' if len(images) == 1 else 's'}.")
+
     def _clear(self, _: str) -> None:
         self._chat.reset()
-        self._unanswered = None
+        self._unanswered, self._waiting = None, []
         note("Cleared.")
 
     def _retry(self, _: str) -> None:
@@ -141,11 +178,11 @@ class Terminal:
         elif len(messages) < 2:
             raise InvalidRequest("There is no reply to retry yet.")
         else:
-            self._say(self._with(messages[:-2]), messages[-2]["content"])
+            self._say(self._with(messages[:-2]), read_message(messages[-2], "The last question"))
 
     def _save(self, name: str) -> None:
         path, messages = _path(name, "save"), self._chat.messages
-        messages += [{"role": "user", "content": self._unanswered}] if self._unanswered else []
+        messages += [self._unanswered.with_pictures()] if self._unanswered else []
         text = json.dumps(export([chat_from_messages(messages)]), ensure_ascii=False, indent=1)
         try:
             with path.open("w" if path in self._saved else "x", encoding="utf-8", errors="replace") as file:
@@ -160,7 +197,7 @@ class Terminal:
         if len(records) != 1:
             raise InvalidRequest(f"{name} holds {len(records)} chats. Export just one.")
         messages = alternating(records[0].messages(records[0].head, records[0].settings.get("system")))
-        unanswered = messages.pop().text if messages and messages[-1].role == "user" else None
+        unanswered = messages.pop() if messages and messages[-1].role == "user" else None
         self._chat, self._unanswered = self._with(messages), unanswered
         note(f"Loaded {len(messages)} messages." + (" /retry answers the last one." if unanswered else ""))
 
@@ -171,17 +208,20 @@ def _path(name: str, command: str) -> Path:
     return typed_path(name.strip("'\"")).absolute()
 
 
-def run_chat(settings: ModelSettings, prompt: str) -> None:
+def run_chat(settings: ModelSettings, prompt: str, image_files: Sequence[str] = ()) -> None:
+    check_picture_count(len(image_files), PICTURES_PER_MESSAGE, "The message")
+    images = list(map(read_picture, image_files))
     interactive = sys.stdin.isatty() and not prompt
     piped = "" if sys.stdin.isatty() else decode(sys.stdin.buffer.read(), "The input").rstrip("\r\n")
     text = "\n\n".join(filter(None, [piped, prompt]))
-    if not interactive and not text.strip():
+    if not interactive and not text.strip() and not images:
         raise InvalidRequest("The prompt is empty: give it as an argument, or pipe it in.")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a Windows pipe can't take emoji
     chat = Chat(
         open_engine(settings.engine_options(), settings.sampling_defaults(), logging.getLogger("chatspace").info)
     )
+    chat.engine.check_pictures(Conversation([Message("user", *images)]))
     if interactive:
-        Terminal(chat).run()
+        Terminal(chat, images).run()
     else:
-        print_reply(chat, text)
+        print_reply(chat, text, images)

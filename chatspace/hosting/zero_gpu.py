@@ -37,6 +37,7 @@ from chatspace.engines import (
     Report,
     Sampling,
     Visitor,
+    as_conversation,
     open_engine,
 )
 from chatspace.service import Service
@@ -45,12 +46,13 @@ FIRST_GUESS_TOKENS_PER_SECOND = 25
 MARGIN = 1.25
 SECONDS_TO_START = 3
 SECONDS_TO_FINISH = 2
+SECONDS_PER_PICTURE = 1
 SHORTEST_SECONDS, LONGEST_SECONDS = 8, 60
 """A call is refused when it asks for more than the visitor has left, which may be two minutes a day."""
 WORKERS_PER_ADDRESS = 2
 FROM_THE_INNER_ENGINE = (
     *("name", "model", "revision", "precision", "context"),
-    *("defaults", "system_prompt", "supports", "thinks_by_default", "end_tokens"),
+    *("defaults", "system_prompt", "supports", "thinks_by_default", "end_tokens", "why_no_pictures"),
 )
 
 
@@ -87,16 +89,19 @@ class ZeroGpuEngine(Engine):
 
         self._write = spaces.GPU(duration=lambda seconds, *_: _duration_for(seconds))(write)
 
-    def _seconds_for(self, tokens: int) -> int:
+    def _seconds_for(self, tokens: int, pictures: int) -> int:
         """At the speed of the slowest recent reply."""
         speed = min(self._speeds) / MARGIN if self._speeds else FIRST_GUESS_TOKENS_PER_SECOND
-        needed = SECONDS_TO_START + math.ceil(tokens / speed) + SECONDS_TO_FINISH
+        needed = SECONDS_TO_START + pictures * SECONDS_PER_PICTURE + math.ceil(tokens / speed) + SECONDS_TO_FINISH
         return max(SHORTEST_SECONDS, min(needed, LONGEST_SECONDS))
 
     def stream(
         self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None
     ) -> Generator[Reply, None, None]:
         sampling, visitor = (sampling or Sampling()).over(self.defaults), visitor or Visitor()
+        chat = as_conversation(prompt)
+        self.check_pictures(chat)
+        prompt = chat or prompt  # so that the worker gets its pictures as they have been read here
         rendered = self.render(prompt, sampling)  # a bad request costs no quota
         waiting = Reply(prompt_tokens=len(rendered.tokens), dropped_messages=rendered.dropped_messages)
         while not self._take_turn(visitor.address):
@@ -104,7 +109,8 @@ class ZeroGpuEngine(Engine):
         try:
             yield waiting.with_fields(waiting_for="a GPU")
             room = (self.context or LONGEST_REPLY) - len(rendered.tokens)
-            yield from self._on_a_gpu(self._seconds_for(min(sampling.max_tokens, room)), prompt, sampling, visitor)
+            seconds = self._seconds_for(min(sampling.max_tokens, room), len(chat.images) if chat else 0)
+            yield from self._on_a_gpu(seconds, prompt, sampling, visitor)
         finally:
             with self._turns:
                 self._workers -= Counter([visitor.address])

@@ -4,7 +4,7 @@ from typing import Any
 
 from chatspace import limits
 from chatspace.chats.records import ChatRecord, export
-from chatspace.engines import LONGEST_REPLY, Engine, short_name, split_name
+from chatspace.engines import LONGEST_REPLY, PICTURE_BYTES, PICTURES_PER_MESSAGE, Engine, short_name, split_name
 from chatspace.service import Service
 from chatspace.ui import markdown
 from chatspace.ui.chat_settings import KINDS, MODES, PER_SIDE, SIDES, as_values, default_values, needs, plain_name
@@ -35,7 +35,15 @@ def about(service: Service, presets: Presets, controls: list[str]) -> dict[str, 
         },
         "blank": ChatRecord().model_dump(exclude={"id", "updated"}),
         "envelope": export([]),
-        "limits": {"upload": limits.UPLOAD_BYTES, "body": limits.BODY_BYTES, "tokens": limits.SHOWN_TOKENS},
+        "attach": f"Attach {'a picture, ' if service.takes_pictures else ''}a text file or a document",
+        "why_no_pictures": engine.why_no_pictures if engine and "images" not in engine.supports else None,
+        "limits": {
+            "upload": limits.UPLOAD_BYTES,
+            "picture": PICTURE_BYTES,
+            "pictures": PICTURES_PER_MESSAGE,
+            "body": limits.BODY_BYTES,
+            "tokens": limits.SHOWN_TOKENS,
+        },
     }
 
 

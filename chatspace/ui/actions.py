@@ -5,8 +5,19 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from chatspace.chats.records import Attachment, ChatRecord, Ending, Items, Node, characters_in, new_id, reply_parts
-from chatspace.engines import InvalidRequest, Part, Reasoning, Text
+from chatspace.chats.records import (
+    Attachment,
+    ChatRecord,
+    Ending,
+    Items,
+    Node,
+    Picture,
+    StoredPart,
+    characters_in,
+    new_id,
+    reply_parts,
+)
+from chatspace.engines import PICTURES_PER_MESSAGE, InvalidRequest, Reasoning, Text, check_picture_count
 from chatspace.ui.chat_settings import SIDES, Values, with_sides_swapped
 from chatspace.ui.tokens import unscored
 
@@ -16,10 +27,11 @@ class Action(BaseModel):
     node: str | None = None
     text: str = ""
     files: Items[Attachment] = []
+    pictures: Items[Picture] = []
     index: int = 0
 
     @property
-    def typed(self) -> list[Part]:
+    def typed(self) -> list[Text]:
         return [Text(self.text)] if self.text else []
 
 
@@ -39,10 +51,13 @@ def apply(
         chat.head, chat.compared = replies[0].id, [reply.id for reply in replies] if len(replies) > 1 else []
         return replies
 
-    def ask(parent: str | None, files: list[Attachment], edit_of: str | None = None) -> list[Node]:
-        if not action.text.strip() and not files:
+    def ask(
+        parent: str | None, files: list[Attachment], pictures: list[Picture], edit_of: str | None = None
+    ) -> list[Node]:
+        if not (action.text.strip() or files or pictures):
             raise InvalidRequest("Type a message first.")
-        question = Node(parent=parent, role="user", parts=action.typed, files=files, edit_of=edit_of)
+        check_picture_count(len(pictures), PICTURES_PER_MESSAGE, "The message")
+        question = Node(parent=parent, role="user", parts=[*pictures, *action.typed], files=files, edit_of=edit_of)
         return answer(chat.add(question).id, may_compare=True)
 
     def going_on(reply: Node) -> list[Node]:
@@ -68,13 +83,13 @@ def apply(
     if action.do == "show":
         return []
     if action.do == "send":
-        return ask(chat.head, action.files)
+        return ask(chat.head, action.files, action.pictures)
     node = chat.node(action.node)
     match action.do, node.role:
         case "edit", "user":
-            return ask(node.parent, node.files, node.id)
+            return ask(node.parent, node.files, node.pictures, node.id)
         case "edit", "assistant":
-            parts: list[Part] = [*node.message.of_type(Reasoning), Text(action.text), *node.message.tool_calls]
+            parts: list[StoredPart] = [*node.message.of_type(Reasoning), Text(action.text), *node.message.tool_calls]
             chat.add(Node(parent=node.parent, role="assistant", parts=parts, ended="edited", settings=node.settings))
         case "retry", "assistant":
             return answer(node.parent, may_compare=True)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from chatspace.chats.records import ChatRecord, Node
+from chatspace.chats.records import ChatRecord, FindImages, Node
 from chatspace.engines import Conversation, Engine, InvalidRequest, Message, Prompt, Sampling, schema_format
 from chatspace.limits import check_json
 
@@ -106,12 +106,15 @@ def _read_schema(text: str) -> dict[str, Any]:
     return schema
 
 
-def prompt_for(chat: ChatRecord, reply: Node, values: Values) -> Prompt:
+def prompt_for(chat: ChatRecord, reply: Node, values: Values, find: FindImages) -> Prompt:
     """What the model is asked, to write `reply` on from its beginning."""
     begun = Message("assistant", *reply.beginning())
     if values["mode"] == "Completion":
-        return chat.node(reply.parent).message.text + begun.text
-    messages = chat.messages(reply.parent, values["system"])
+        question = chat.node(reply.parent)
+        if question.pictures:
+            raise InvalidRequest("Completion continues text, and can't see pictures: switch the mode to Chat.")
+        return question.message.text + begun.text
+    messages = chat.messages(reply.parent, values["system"], find)
     options = {"enable_thinking": values["thinking"]} if "thinking" in values else {}
     if begun.parts:
         messages.append(begun)

@@ -5,14 +5,16 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from chatspace.chats.records import ID, ChatRecord, Node
-from chatspace.engines import ChatspaceError, InvalidRequest, Prompt, Sampling, Visitor, digest
+from chatspace import limits
+from chatspace.chats.records import ID, ChatRecord, Node, Picture
+from chatspace.engines import ChatspaceError, Image, InvalidRequest, Prompt, Sampling, Visitor, digest
 from chatspace.memory_budget import Hold
 from chatspace.runs import Run, Runs
 from chatspace.service import Pace, Service
@@ -20,6 +22,7 @@ from chatspace.streams import Streams
 from chatspace.threads import Lane
 from chatspace.ui.actions import Action, apply
 from chatspace.ui.chat_settings import Values, prompt_for, sampling_for, values_for
+from chatspace.ui.picture_store import PicturesLost, PictureStore
 from chatspace.ui.transcript import Shown, Transcript, check_showable
 from chatspace.ui.writing import Writing
 
@@ -58,6 +61,8 @@ class Progress:
     changed: list[Node] = field(default_factory=list)
     writing: list[Writing] = field(default_factory=list)
     error: str | None = None
+    lost: list[str] = field(default_factory=list)
+    """The digests of the pictures that the browser must upload again, before it asks once more."""
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Two followers may draw it at once."""
 
@@ -67,6 +72,11 @@ class Handlers:
         self._service = service
         self.runs = Runs[Progress]()
         self.lane = Lane("page", threads=16, per_address=3)
+        self.pictures = PictureStore()
+
+    def find_images(self, browser: str, pictures: Sequence[Picture]) -> dict[str, Image]:
+        self._service.check_takes_pictures()
+        return self.pictures.find(browser, pictures)
 
     def values(self, chosen: Values, side: str = "") -> Values:
         return values_for(self._service.engine, chosen, side, locked=self._service.settings.lock)
@@ -83,9 +93,12 @@ class Handlers:
                 await asyncio.sleep(0.25)
             requests = await self.lane.run(progress.visitor.address, self._apply, progress)
             if requests:
+                run.hold.grow(limits.picture_bytes(prompt for prompt, _ in requests))
                 await self._write(run, requests)
             else:
                 progress.taken = True
+        except PicturesLost as error:
+            progress.error, progress.lost = str(error), error.digests
         except ChatspaceError as error:
             progress.error = str(error)
         except Exception as error:
@@ -103,7 +116,8 @@ class Handlers:
         replies = apply(action, chat, self.values, self._service.engine.end_tokens if action.do == "pick" else ())
         check_showable(chat)
         progress.changed = [node for node in chat.nodes if node.id not in known]
-        requests = [(prompt_for(chat, node, node.settings), sampling_for(node.settings)) for node in replies]
+        find = partial(self.find_images, progress.asked.visitor)
+        requests = [(prompt_for(chat, node, node.settings, find), sampling_for(node.settings)) for node in replies]
         for prompt, sampling in requests:
             self._service.check(prompt, sampling)
         progress.writing = [Writing(node, self._service.engine) for node in replies]
@@ -138,7 +152,8 @@ class Handlers:
         async with contextlib.aclosing(run.follow()) as changes:
             async for done in changes:
                 if not progress.taken:
-                    yield {"done": done, "error": progress.error, "status": None if service.ready else service.status}
+                    status = None if service.ready else service.status
+                    yield {"done": done, "error": progress.error, "status": status, "lost": progress.lost}
                     continue
                 drawing = drawing or _Drawing(
                     progress, self._buttons(), service.engine.context if service.ready else None

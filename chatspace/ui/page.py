@@ -18,6 +18,7 @@ from chatspace.service import Service
 from chatspace.ui.about import about
 from chatspace.ui.chat_settings import default_values
 from chatspace.ui.client_api import chat_function
+from chatspace.ui.client_files import upload_route, without_files
 from chatspace.ui.gradio_queue import BoundedQueue
 from chatspace.ui.handlers import Handlers
 from chatspace.ui.layout import Layout
@@ -44,6 +45,10 @@ class _Blocks(gr.Blocks):
             raise InvalidRequest(ELSEWHERE)
         super().validate_queue_settings()
 
+    async def preprocess_data(self, block_fn: Any, inputs: list[Any], *args: Any, **options: Any) -> Any:
+        inputs = without_files(inputs) if block_fn.api_name == "chat" else inputs
+        return await super().preprocess_data(block_fn, inputs, *args, **options)
+
     def render(self) -> NoReturn:
         raise InvalidRequest(f"{ELSEWHERE} Your own components go into app.tab(name).")
 
@@ -55,6 +60,7 @@ class Page:
         settings = service.settings
         presets = read_presets(settings.presets)
         self.has_tabs = False
+        self._upload = upload_route(service)
         self.handlers = Handlers(service)
         self._feedback = Feedback(settings.feedback) if settings.feedback else None
         defaults = default_values(settings.sampling_defaults(), settings.system_prompt)
@@ -99,6 +105,7 @@ class Page:
         self._queue = BoundedQueue(self.blocks)
         if not self.has_tabs:
             self.blocks.state_session_capacity = 100  # each costs 70 KB, and we keep no state there
+            app.include_router(self._upload)  # the owner's components need Gradio's own
         self.blocks.mounting = True
         off = dict.fromkeys(["ssr_mode", "run_history", "enable_monitoring", "mcp_server", "pwa", "show_error"], False)
         gr.mount_gradio_app(app, self.blocks, "", **off, **_looks())

@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import AsyncGenerator, Callable
+import re
+from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -12,9 +13,18 @@ from pydantic import BaseModel, Field, ValidationError
 from starlette.responses import FileResponse, Response
 
 from chatspace import limits
-from chatspace.chats.feedback import Feedback
-from chatspace.chats.records import Attachment, ChatRecord
-from chatspace.engines import InvalidRequest, NotFound, digest, run_in_subprocess
+from chatspace.chats.feedback import Feedback, small_copy
+from chatspace.chats.records import ID, NAME_LENGTH, ChatRecord, Picture
+from chatspace.engines import (
+    Image,
+    InvalidRequest,
+    NotFound,
+    digest,
+    is_picture,
+    read_data_url,
+    read_picture,
+    run_in_subprocess,
+)
 from chatspace.runs import Run
 from chatspace.service import Service
 from chatspace.threads import Lane
@@ -22,6 +32,7 @@ from chatspace.ui.attachments import read_attachment
 from chatspace.ui.chat_settings import prompt_for, sampling_for
 from chatspace.ui.handlers import Asked, Handlers, Progress, RunId
 from chatspace.ui.patches import patch
+from chatspace.ui.picture_store import PicturesLost
 from chatspace.ui.transcript import as_markdown
 
 STATIC = Path(__file__).parent / "static"
@@ -54,6 +65,14 @@ def _validated(model: type[M], body: bytes) -> M:
         raise InvalidRequest(f"This chat can't be read. {InvalidRequest.from_validation(error)}"[:500]) from None
 
 
+def _browser(request: Request) -> str:
+    """The secret id under which its pictures are kept."""
+    browser = request.headers.get("x-chatspace-visitor", "")
+    if not re.fullmatch(ID, browser):
+        raise InvalidRequest("This request doesn't say which browser it is from. Reload the page.")
+    return browser
+
+
 def _imported(file: bytes) -> bytes:
     """A process that has read a large file has grown, and is not kept."""
     job, small = "chatspace.chats.importing:as_export", len(file) < 2**20
@@ -69,7 +88,17 @@ def build_routes(
     async def handle(request: Request, model: type[M], work: Callable[[M], Any]) -> Any:
         """A chat can be long, so it is read and worked on on a thread."""
         body = await request.body()
-        return await handlers.lane.run(service.visitor(request).address, lambda: work(_validated(model, body)))
+        try:
+            return await handlers.lane.run(service.visitor(request).address, lambda: work(_validated(model, body)))
+        except PicturesLost as error:
+            return {"lost": error.digests, "error": str(error)}
+
+    async def take_picture(request: Request, read: Callable[[], Image]) -> Image:
+        address = service.visitor(request).address
+        image = await files.run(address, read)
+        if service.takes_pictures:
+            handlers.pictures.add(_browser(request), address, image)
+        return image
 
     async def run_key(request: Request) -> str:
         return _validated(RunId, (await request.body())[:1000]).key
@@ -113,11 +142,22 @@ def build_routes(
         handlers.runs.forget(await run_key(request))
 
     @routes.post("/attach")
-    async def attach(name: str, request: Request) -> Attachment:
+    async def attach(name: str, request: Request) -> Any:
         if service.settings.lock:
             raise InvalidRequest("This demo doesn't take files.")
-        address = service.visitor(request).address
-        return await files.run(address, read_attachment, name[:200], await request.body(), service.engine)
+        name, data = name[:NAME_LENGTH], await request.body()
+        if not is_picture(name, data):
+            return await files.run(service.visitor(request).address, read_attachment, name, data, service.engine)
+        service.check_takes_pictures()
+        image = await take_picture(request, lambda: read_picture(data, name))
+        return {"picture": Picture(image.digest, name), "url": image.url}
+
+    @routes.post("/picture")
+    async def picture(request: Request) -> dict[str, str | None]:
+        """The data URL of a picture that the server has lost, or of an imported one. Most need no change."""
+        url, browser = (await request.body()).decode(errors="replace"), _browser(request)
+        image = await take_picture(request, lambda: read_data_url(url, "A picture", browser))
+        return {"digest": image.digest, "url": None if image.url == url else image.url}
 
     @routes.post("/import")
     async def import_chats(request: Request) -> Response:
@@ -133,7 +173,10 @@ def build_routes(
         def render(asked: AboutNode) -> dict[str, Any]:
             node = asked.chat.node(asked.node)
             values = handlers.values(node.settings or asked.chat.settings)
-            question, sampling = prompt_for(asked.chat, node, values), sampling_for(values)
+            question = prompt_for(
+                asked.chat, node, values, lambda named: handlers.find_images(_browser(request), named)
+            )
+            sampling = sampling_for(values)
             service.check(question, sampling)
             rendered = service.engine.render(question, sampling)
             return {"text": rendered.text, "tokens": len(rendered.tokens)}
@@ -141,17 +184,21 @@ def build_routes(
         return await handle(request, AboutNode, render)
 
     @routes.post("/rate")
-    async def rate(request: Request) -> None:
+    async def rate(request: Request) -> Any:
+        def small_copies(pictures: Sequence[Picture]) -> dict[str, Image]:
+            return {key: small_copy(image) for key, image in handlers.find_images(_browser(request), pictures).items()}
+
         def save(asked: Rating) -> None:
             if feedback is None:
                 raise InvalidRequest("This demo doesn't collect feedback.")
             node, engine = asked.chat.node(asked.node), service.engine
             values = handlers.values(node.settings)
-            messages = asked.chat.messages(node.id, values["system"]) if asked.rating else []
+            said = asked.chat.messages(node.id, values["system"], small_copies) if asked.rating else []
+            messages = [message.with_pictures() for message in said]
             model = {"model": node.model or engine.model, "revision": node.revision, "engine": engine.name}
             rated = {"rating": asked.rating, "comment": asked.comment, "reply": node.id}
             feedback.save(service.visitor(request).address, **rated, messages=messages, settings=values, **model)
 
-        await handle(request, Rating, save)
+        return await handle(request, Rating, save)
 
     return routes

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from chatspace import limits
 from chatspace.chats.records import ChatRecord, Node, Stats, characters_in
-from chatspace.engines import Message, TooLarge
+from chatspace.engines import Message, Text, TooLarge, with_system
 from chatspace.ui import markdown
 
 Shown = list[dict[str, Any]]
@@ -175,10 +175,16 @@ class Transcript:
         return _remembered(self._visitor, text) if len(text) < 10_000 else markdown.render(text)
 
 
+def _with_pictures_named(node: Node) -> Message:
+    names = [Text(f"[Picture: {one.name}]\n\n" if one.name else "[A picture]\n\n") for one in node.pictures]
+    return node.message.with_parts(*names, *node.message.parts)
+
+
 def as_markdown(chat: ChatRecord) -> str:
     """The branch that is shown, for export."""
     sections = [f"# {chat.title or 'Chat'}"]
-    for message in chat.messages(chat.head, chat.settings.get("system")):
+    said = [_with_pictures_named(node) for node in chat.path(chat.head) if not node.is_empty]
+    for message in with_system(said, chat.settings.get("system")):
         sections.append(f"## {message.role.title()}")
         if message.reasoning:
             sections.append("> " + message.reasoning.replace("\n", "\n> "))

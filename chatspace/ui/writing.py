@@ -1,6 +1,6 @@
 """A reply that is being written into a chat."""
 
-from chatspace.chats.records import Ending, Node, Stats
+from chatspace.chats.records import Ending, Node, Stats, stored
 from chatspace.engines import Engine, Message, Parsed, Reply, Text
 from chatspace.ui.tokens import tokens_of, unscored
 
@@ -12,7 +12,7 @@ class Writing:
         self.node = node
         self.reply = Reply()
         self.ending: Ending | None = None
-        self._begun = Message("assistant", *node.parts)
+        self._begun = node.message
         self._earlier_tokens = node.tokens or unscored(_as_written(self._begun))
         self._earlier_count = node.stats.completion_tokens if node.stats else len(node.tokens or ())
         self._had_tokens = bool(node.tokens)
@@ -28,6 +28,8 @@ class Writing:
             return f"Number {reply.queue_position} in the queue"
         if reply.begun:
             return ""
+        if reply.picture_progress is not None:
+            return f"Reading pictures: {reply.picture_progress:.0%}"
         if 0 < reply.read_tokens < reply.prompt_tokens:
             return f"Reading: {reply.read_tokens:,} of {reply.prompt_tokens:,} tokens"
         return "Reading"
@@ -40,7 +42,7 @@ class Writing:
             whole = Parsed(
                 begun.reasoning + reply.reasoning, begun.text + reply.answer, reply.tool_calls, reply.parsed.thinking
             )
-            node.parts = whole.parts
+            node.parts = stored(whole.parts)
         node.stats = stats = Stats(**{name: getattr(reply, name) for name in Stats.model_fields})
         # To the engine, what was written before Continue is part of the prompt.
         stats.completion_tokens += self._earlier_count

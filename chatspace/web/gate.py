@@ -25,7 +25,9 @@ POSTS = re.compile(r"/(v1/.*|chatspace/.*|login/?|gradio_api/(queue/join|call/.*
 FILES = re.compile(r"/(gradio_api/)?(upload|file)")
 """Gradio's routes for files. Attachments go through memory, so only the owner's own tabs need them."""
 UNUSED = re.compile(r"/(gradio_api/)?(proxy|process_recording|deep_link|run-history|vibe|undo-vibe|startup-events)")
-NOT_PARSED_HERE = ("/chatspace/attach", "/chatspace/import", "/gradio_api/upload")
+UPLOAD = "/gradio_api/upload"
+NOT_PARSED_HERE = ("/chatspace/attach", "/chatspace/picture", "/chatspace/import", UPLOAD)
+WITH_PICTURES = re.compile(r"/(v1/chat/completions|chatspace/attach|gradio_api/(upload|queue/join|call/.*))")
 POLICY = "img-src 'self' data: blob:; media-src 'self' blob:; form-action 'self'; object-src 'none'"
 
 
@@ -63,13 +65,16 @@ class Gate:
                 MutableHeaders(scope=message).update({"Content-Security-Policy": POLICY})
             await send(message)
 
-        path = route_path(scope)
+        path, most_bytes = route_path(scope), limits.BODY_BYTES
+        # Whatever the engine, a chat with pictures can be imported.
+        if path == "/chatspace/picture" or (self._service.takes_pictures and WITH_PICTURES.fullmatch(path)):
+            most_bytes = limits.BODY_BYTES_WITH_PICTURES
         with self._service.memory.hold(self._service.visitor(Request(scope)).address) as hold:
-            request = Request(scope, _counted(receive, hold))
+            request = Request(scope, _counted(receive, hold, most_bytes))
             try:
                 response = self._refuse_other_sites(request)
                 if not response:
-                    limits.check_body_size(int(request.headers.get("content-length", 0)))
+                    limits.check_body_size(int(request.headers.get("content-length", 0)), most_bytes)
                     response = await self._sign_in.refuse(request) or self._refuse_unused(request.method, path)
                 body = b"" if response else await request.body()
                 if path not in NOT_PARSED_HERE:
@@ -90,7 +95,8 @@ class Gate:
 
     def _refuse_unused(self, method: str, path: str) -> Response | None:
         unused = bool(UNUSED.match(path))
-        if not self._files:
+        is_picture = (method, path) == ("POST", UPLOAD) and self._service.takes_pictures
+        if not self._files and not is_picture:
             unused |= bool(FILES.match(path)) or (method == "POST" and not POSTS.fullmatch(path))
         return refusal(404, "Not found.") if unused else None
 
@@ -112,13 +118,13 @@ def _most_items(path: str) -> int:
     return limits.API_BODY_ITEMS if API.fullmatch(path) else limits.GRADIO_BODY_ITEMS
 
 
-def _counted(receive: Receive, hold: Hold) -> Receive:
+def _counted(receive: Receive, hold: Hold, most_bytes: int) -> Receive:
     """A body need not declare its length."""
 
     async def counting() -> Message:
         message = await receive()
         size = len(message.get("body", b""))
-        limits.check_body_size(hold.size + size)
+        limits.check_body_size(hold.size + size, most_bytes)
         hold.grow(size)
         return message
 

@@ -24,6 +24,14 @@ TOO_LONG = {
     },
     "ollama": {"error": "the input length exceeds the context length"},
 }
+CANT_SEE = {
+    "llama-server": (
+        "image input is not supported - hint: if this is unexpected, you may need to provide the mmproj",
+        500,
+    ),
+    "vllm": ("their-model is not a multimodal model", 400),
+    "openai": ("Invalid content type. image_url is only supported by certain models.", 400),
+}
 CACHE_FULL = {"error": {"code": 500, "message": "Context size has been exceeded.", "type": "server_error"}}
 OPENAI_TAKES = {
     "model",
@@ -46,6 +54,11 @@ def data(value):
     return f"data: {json.dumps(value)}\n\n"
 
 
+def last_words(body):
+    content = body["messages"][-1]["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
 def refusal(message, status=400):
     return JSONResponse({"error": {"message": message}}, status)
 
@@ -54,6 +67,7 @@ class Server:
     def __init__(self, kind):
         self.kind, self.bodies, self.headers, self.closed = kind, [], {}, False
         self.full_for = 0
+        self.sees = True
         self.app = FastAPI()
         self.app.get("/v1/models")(self.models)
         self.app.post("/v1/chat/completions")(self.chat)
@@ -61,6 +75,9 @@ class Server:
         if kind == "ollama":
             self.app.get("/api/version")(lambda: {"version": "0.24.0"})
             self.app.post("/api/chat")(self.ollama_chat)
+            self.app.post("/api/show")(lambda: {"capabilities": ["completion", *(["vision"] if self.sees else [])]})
+        if kind == "sglang":
+            self.app.get("/model_info")(lambda: {"is_generation": True, "has_image_understanding": self.sees})
         if kind == "vllm":
             self.app.post("/tokenize")(self.tokenize)
 
@@ -106,7 +123,9 @@ class Server:
         if len(body["messages"]) > 8:
             usual = {"error": {"message": "This model's maximum context length is 99 tokens.", "code": 400}}
             return JSONResponse(TOO_LONG.get(self.kind, usual), 400)
-        order = body["messages"][-1]["content"]
+        if not self.sees and "image_url" in json.dumps(body) and self.kind in CANT_SEE:
+            return refusal(*CANT_SEE[self.kind])
+        order = last_words(body)
         if order == "page":
             return HTMLResponse("<html><head><title>502 Bad Gateway</title></head><body>nginx</body></html>", 502)
         return refusal(f"trouble with {KEY}", int(order)) if order.isdigit() else None
@@ -114,9 +133,7 @@ class Server:
     async def chat(self, request: Request):
         self.bodies.append(body := await request.json())
         self.headers, self.closed = dict(request.headers), False
-        return self.refuse(body) or StreamingResponse(
-            self.events(body["messages"][-1]["content"]), media_type="text/event-stream"
-        )
+        return self.refuse(body) or StreamingResponse(self.events(last_words(body)), media_type="text/event-stream")
 
     async def events(self, order):
         try:

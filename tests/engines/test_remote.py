@@ -13,7 +13,7 @@ from engines.backends.remote import engine as remote
 from engines.backends.remote.servers import key_for
 from engines.errors import Busy
 from tests.engines.stand_in_servers import KEY, Server
-from tests.fakes import assistant, system, until, user
+from tests.fakes import assistant, image_part, picture_file, system, until, user
 from tests.servers import serving_app
 from tests.stand_in_hub import serving
 
@@ -255,3 +255,22 @@ def test_a_reply_that_breaks_its_schema_is_an_error(connect):
     assert sent["properties"]["zip"]["pattern"] == r"^[0-9]{5}[0-9A-Za-z_-]\\d$"
     with pytest.raises(ChatspaceError, match=r"minimum at \$\.n"):
         engine.generate([user('say {"n": 3}')], sampling)
+
+
+@pytest.mark.parametrize("kind", ["openai", "ollama"])
+def test_pictures_are_passed_on_in_the_servers_shape(connect, kind):
+    engine, server = connect(kind)
+    picture = image_part(picture_file())
+    engine.generate([user([{"type": "text", "text": "a<image>"}, picture, {"type": "text", "text": "b"}])])
+    [sent] = server.body["messages"]
+    if kind == "ollama":
+        assert (sent["content"], sent["images"]) == ("a<\u200bimage>\nb", [picture["image_url"]["url"].split(",")[1]])
+    else:
+        assert sent["content"] == [{"type": "text", "text": "a<\u200bimage>"}, picture, {"type": "text", "text": "b"}]
+
+
+@pytest.mark.parametrize("kind", ["openai", "llama-server", "vllm", "sglang", "ollama"])
+def test_a_remote_text_model_refuses_a_picture_in_words(connect, servers, monkeypatch, kind):
+    monkeypatch.setattr(servers[kind], "sees", False)
+    with pytest.raises(InvalidRequest, match="only supported by certain" if kind == "openai" else "can't see pictures"):
+        connect(kind)[0].generate([user([image_part(picture_file())])])

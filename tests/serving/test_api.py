@@ -206,7 +206,7 @@ def schema(body):
         ({"logit_bias": dict.fromkeys(range(9000), "x")}, "logit_bias"),
         ({"messages": [user("a")] * 2001}, "messages"),
         ({"messages": [user("a" * 2_000_001)]}, "messages"),
-        ({"messages": [user([{"type": "image_url", "image_url": {"url": "data:,"}}])]}, "messages[0].content[0]"),
+        ({"messages": [user([{"type": "image_url", "image_url": {"url": "data:,"}}])]}, "messages[0].content"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role"),
         ({"response_format": {"type": "xml"}}, "response_format"),
         ({"response_format": {"type": "json_object", "json_schema": {"schema": WEATHER}}}, "response_format"),

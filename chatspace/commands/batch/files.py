@@ -21,7 +21,7 @@ def read_rows(path: Path) -> list[Row]:
     rows = list(workbook_rows(path) if path.suffix.lower() in WORKBOOKS else _text_rows(path))
     if not rows:
         raise InvalidRequest(f"{path} holds no prompts.")
-    return rows
+    return [row._replace(folder=path.parent) for row in rows]
 
 
 def _text_rows(path: Path) -> Iterator[Row]:

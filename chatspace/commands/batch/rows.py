@@ -3,11 +3,13 @@
 import contextlib
 import json
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from chatspace.api.requests import ChatRequest, CompletionRequest
+from chatspace.commands.batch import pictures
 from chatspace.engines import (
     Conversation,
     Engine,
@@ -30,6 +32,14 @@ class Row(NamedTuple):
     fields: dict[str, Any]
     """As the file has them, under lower-case names."""
     problem: str | None = None
+    folder: Path = Path()
+    """Where its paths start."""
+
+    def picture_files(self) -> list[Path]:
+        try:
+            return pictures.files_in(self._with_pictures(), self.folder)
+        except InvalidRequest:
+            return []
 
     def request(self, engine: Engine) -> tuple[Prompt, Sampling]:
         """Raises `InvalidRequest` for a bad row."""
@@ -47,7 +57,7 @@ class Row(NamedTuple):
         """Without the reference answer that a training row ends in."""
         if self.problem:
             raise InvalidRequest(self.problem)
-        messages = read_messages(self._given_messages())
+        messages = read_messages(pictures.with_files_read(self._with_pictures(), self.folder))
         while messages and messages[-1].role == "assistant":
             messages.pop()
         if not any(message.role == "user" for message in messages):
@@ -58,6 +68,9 @@ class Row(NamedTuple):
         if not all(isinstance(text, str) and text == systems[0] for text in systems):
             raise InvalidRequest("The row's system prompt must be text, and be given once.")
         return with_system(messages, systems[0] if systems else system)
+
+    def _with_pictures(self) -> list[Any]:
+        return pictures.placed(self._given_messages(), pictures.listed_in(self.fields))
 
     def _given_messages(self) -> list[Any]:
         match self.fields:
@@ -71,9 +84,13 @@ class Row(NamedTuple):
                 given = self.fields.get("input") or self.fields.get("context")
                 question = f"{instruction}\n\n{given}" if given else instruction
                 return [*_from_pairs(self.fields.get("history") or []), {"role": "user", "content": question}]
+        if not self.fields.get("prompt") and pictures.listed_in(self.fields):
+            return [{"role": "user", "content": ""}]
         raise InvalidRequest("The row needs either a prompt that isn't empty or a list of messages.")
 
     def _from_openai_batch(self, engine: Engine) -> tuple[Prompt, Sampling]:
+        if pictures.listed_in(self.fields):
+            raise InvalidRequest("A row with a body takes its pictures in the body's messages, not beside it.")
         url = str(self.fields.get("url", "/v1/chat/completions"))
         if not url.endswith("/completions"):
             raise InvalidRequest(

@@ -14,12 +14,14 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from chatspace.commands.batch.files import read_rows
+from chatspace.commands.batch.pictures import checksum
 from chatspace.commands.batch.rows import Row
 from chatspace.engines import (
     Engine,
     InvalidRequest,
     Message,
     Reply,
+    as_conversation,
     digest,
     open_engine,
     writable_folder,
@@ -38,7 +40,11 @@ Result = dict[str, Any]
 
 
 def _head(row: Row, run: str) -> Result:
-    return {"version": VERSION, "run": run, "line": row.line, "input": row.fields}
+    """What a later run must find the same, to keep the result."""
+    head = {"version": VERSION, "run": run, "line": row.line, "input": row.fields}
+    if files := row.picture_files():
+        head["pictures"] = list(map(checksum, files))
+    return head
 
 
 def _encode(result: Result) -> bytes:
@@ -68,7 +74,8 @@ def _resume(file: BinaryIO, rows: Sequence[Row], run: str, settings_run: str) ->
         expected = _encode(_head(rows[done], own))[:-1] + b", " if done < len(rows) else None
         whole = line.endswith(b"\n")
         if not expected or not (line.startswith(expected) or (not whole and expected.startswith(line))):
-            other = "these prompts" if own.encode() in line else "this model and these settings"
+            prompts = "these prompts and pictures" if b'"pictures": [' in line else "these prompts"
+            other = prompts if own.encode() in line else "this model and these settings"
             raise InvalidRequest(f"Line {done + 1} of {file.name} isn't from {other}: pick another output file.")
         if whole:
             done, end, failed = done + 1, end + len(line), failed + line.startswith(expected + b'"error"')
@@ -84,6 +91,7 @@ async def _answer(engine: Engine, row: Row) -> Result:
     reply = Reply()
     try:
         prompt, sampling = row.request(engine)
+        engine.check_pictures(as_conversation(prompt))
         async for reply in engine.astream(prompt, sampling, rest=lambda: 60):  # noqa: B007 - only the last one counts
             pass
     except InvalidRequest as error:

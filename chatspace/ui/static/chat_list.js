@@ -3,6 +3,8 @@
 import { ask, confirmed } from "./dialog.js";
 import { $, copiesFrom, element, notify } from "./dom.js";
 import { wordsOf } from "./merge.js";
+import * as pictureStore from "./picture_store.js";
+import { takeImported, withPictures } from "./pictures.js";
 import { post } from "./server.js";
 import { current, open, remove, session, slim, upgrade } from "./session.js";
 import * as store from "./store.js";
@@ -38,22 +40,27 @@ export async function showList() {
   items.find((item) => item.dataset.id === focusedId)?.querySelector(`[data-do=${focusedCommand}]`).focus();
 }
 
-function download(name, text, type) {
-  const href = URL.createObjectURL(new Blob([text], { type }));
+function download(name, pieces, type) {
+  const href = URL.createObjectURL(new Blob(pieces, { type }));
   element("a", { href, download: name.replace(/[\\/:*?"<>|]/g, " ").replace(/\.+\./, ".") }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-const exportChats = (name, chats) =>
-  download(`${name}.json`, JSON.stringify({ ...session.about.envelope, chats }), "application/json");
+/** Chat by chat, since all pictures together may be more than one string can hold. */
+async function exportChats(name, chats) {
+  const [opening, closing] = JSON.stringify({ ...session.about.envelope, chats: [] }).split("[]");
+  const pieces = [];
+  for (const chat of chats) pieces.push(new Blob([pieces.length ? "," : "", JSON.stringify(await withPictures(chat))]));
+  download(`${name}.json`, [opening, "[", ...pieces, "]", closing], "application/json");
+}
 
 function openChat() {
   if (!session.chat.nodes.length) throw new Error("This chat is empty, so there is nothing to export.");
   return session.chat;
 }
 
-/** An export that is too large for one request, as several. */
-async function inParts(file) {
+/** An export that is too large for one request, as several. Its pictures go into `pictures` instead, by chat id. */
+async function inParts(file, pictures) {
   const most = session.about.limits.body;
   const data = file.size > most / 8 ? await new Response(file).json().catch(() => null) : null;
   const listed = Array.isArray(data) && !data[0]?.role ? data : data?.chats; // other apps export a bare list
@@ -61,6 +68,7 @@ async function inParts(file) {
   const parts = [];
   let size = Infinity;
   for (const chat of listed) {
+    if (chat?.nodes && chat.pictures) pictures.set(chat.id, chat.pictures), delete chat.pictures;
     const length = JSON.stringify(chat).length;
     if (size + length > most / 8) parts.push([]), (size = 0);
     parts.at(-1).push(chat);
@@ -71,12 +79,14 @@ async function inParts(file) {
 
 /** The server checks the file. Nothing is stored until all of it has passed. */
 async function importFile(file) {
-  const chats = [];
-  for (const part of await inParts(file)) chats.push(...(await current(part)));
-  for (const { id } of chats) {
-    const stored = await store.get(id);
+  const [chats, setAside, checked] = [[], new Map(), []];
+  for (const part of await inParts(file, setAside)) chats.push(...(await current(part)));
+  for (const chat of chats) {
+    checked.push([chat.id, await takeImported(chat, setAside.get(chat.id) ?? chat.pictures)]);
+    const stored = await store.get(chat.id);
     if (stored) await upgrade(stored);
   }
+  for (const [id, urls] of checked) if (urls.length) await pictureStore.add(id, urls);
   await store.saveAll(chats);
   const shown = chats.length === 1 ? chats[0] : chats.find(({ id }) => id === session.chat.id);
   if (shown) await open(shown.id);
@@ -96,11 +106,11 @@ export const listCommands = {
   },
   import: () => $("#import-file").click(),
   "export-json": () => exportChats(openChat().title || "chat", [session.chat]),
-  "export-markdown": async () => download(`${openChat().title || "chat"}.md`, await post("markdown", { chat: slim() }), "text/markdown"),
+  "export-markdown": async () => download(`${openChat().title || "chat"}.md`, [await post("markdown", { chat: slim() })], "text/markdown"),
   async "export-all"() {
     const chats = await store.all().catch(() => []);
     const unsaved = session.chat.nodes.length > (chats.find((chat) => chat.id === session.chat.id)?.nodes.length ?? 0);
-    exportChats("chats", unsaved ? [...chats.filter((chat) => chat.id !== session.chat.id), session.chat] : chats);
+    await exportChats("chats", unsaved ? [...chats.filter((chat) => chat.id !== session.chat.id), session.chat] : chats);
   },
 };
 

@@ -1,6 +1,6 @@
 // The message box. Nothing leaves the box until the server has taken it.
 
-import { allRead, clearFiles, files, putBackFiles } from "./attachments.js";
+import { allRead, clearSent, DRAFT, dropOldDrafts, files, pictures, putBackFiles } from "./attachments.js";
 import { $, notify, recall, remember } from "./dom.js";
 import { act, isWriting, session } from "./session.js";
 
@@ -21,7 +21,7 @@ export function focusBox() {
 
 export function putBack(message) {
   type([message.text, box().value].filter(Boolean).join("\n\n"));
-  putBackFiles(message.files);
+  putBackFiles(message);
   focusBox();
 }
 
@@ -31,14 +31,16 @@ async function send() {
   await started;
   const { chat } = session;
   const ready = await allRead();
-  const [text, sent] = [box().value, files()];
+  const message = { text: box().value, files: files(), pictures: pictures() };
+  const { text } = message;
+  const sent = [...message.files, ...message.pictures];
   const taken = () => {
     if (box().value.startsWith(text)) type(box().value.slice(text.length)); // keep what was typed meanwhile
-    clearFiles(sent);
+    clearSent(sent);
     sending = false;
   };
   if (!ready) notify("Your message wasn't sent, because a file was refused. Send it again to go on without that file.");
-  if (!ready || !(text.trim() || sent.length) || !(await act({ do: "send", text, files: sent }, taken, chat))) sending = false;
+  if (!ready || !(text.trim() || sent.length) || !(await act({ do: "send", ...message }, taken, chat))) sending = false;
 }
 
 export const composerCommands = {
@@ -55,7 +57,8 @@ export function connectComposer(opened) {
   started = opened;
   const draft = recall("sessionStorage", "draft");
   if (draft && !box().value) putBack(draft);
-  addEventListener("pagehide", () => remember("sessionStorage", "draft", { text: box().value, files: files() }));
+  dropOldDrafts(draft?.owner);
+  addEventListener("pagehide", () => remember("sessionStorage", "draft", { text: box().value, files: files(), pictures: pictures(), owner: DRAFT }));
   box().setAttribute("aria-label", "Message");
   box().dir = "auto";
   const onKey = (event) => {

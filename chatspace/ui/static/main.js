@@ -1,11 +1,12 @@
 // Starts the page's script, which does what Python can't: storage, the keyboard, the clipboard and dialogs.
 
-import { attachmentCommands, connectAttachments } from "./attachments.js";
+import { attachmentCommands, connectAttachments, labelAttach } from "./attachments.js";
 import { connectList, listCommands, showList } from "./chat_list.js";
 import { composerCommands, connectComposer, focusBox } from "./composer.js";
 import { $, notify, recall, remember, sleep } from "./dom.js";
 import { connectFrame } from "./frame.js";
 import { connectMessages, messageCommands, showContext } from "./messages.js";
+import { connectPictures, pictureCommands } from "./pictures.js";
 import { post, Refusal } from "./server.js";
 import { act, connect, open, session, stop } from "./session.js";
 import { connectSettings, controlValues, presetCommands, showSettings } from "./settings.js";
@@ -39,6 +40,7 @@ const commands = {
   ...composerCommands,
   ...messageCommands,
   ...listCommands,
+  ...pictureCommands,
   ...presetCommands,
   ...tabCommands,
   stop: () => stop(),
@@ -50,7 +52,7 @@ const commands = {
 };
 
 /** The second half of a double click would land on whatever has taken the button's place: Stop, or the next Undo. */
-const REPEATABLE = ["branch", "toggle-chats", "toggle-settings"];
+const REPEATABLE = ["branch", "enlarge", "toggle-chats", "toggle-settings"];
 
 async function onClick({ target, detail }) {
   if (target.id === "app") return uncover(); // the shade beside a panel
@@ -100,6 +102,7 @@ async function awaitModel(redraw) {
     redraw("welcome");
   }
   showSettings();
+  labelAttach();
   showContext();
   if (session.chat.head) act({ do: "show" }); // now with the buttons that this engine supports
 }
@@ -123,6 +126,7 @@ export async function start(trigger) {
   connectTabs();
   connectSteady(session);
   connectAttachments();
+  connectPictures(session);
   session.addEventListener("changed", showContext);
   setPanel("chats", false);
   setPanel("settings", session.about.controls.includes("system") && !panelsCover() && !recall("localStorage", "settings-closed"));

@@ -3,11 +3,11 @@
 import { focusBox, putBack } from "./composer.js";
 import { ask, askAndUse, OTHER } from "./dialog.js";
 import { $, copy, element, notify } from "./dom.js";
-import { post } from "./server.js";
+import { picturesOf, postWithPictures } from "./pictures.js";
 import { act, isBusy, nodeOf, save, session, slim, textOf } from "./session.js";
 
 const FEEDBACK_NOTE =
-  "Sending this saves the chat up to this reply, with its attachments, its settings and your comment, " +
+  "Sending this saves the chat up to this reply, with its attachments and pictures, its settings and your comment, " +
   "for the demo's owner to read. Nothing is saved unless you send it.";
 
 const nodeAt = (button) => nodeOf(button.dataset.node);
@@ -35,7 +35,7 @@ function rate(button, chosen) {
   const question = { title, note: FEEDBACK_NOTE, text: comment, confirm: "Send feedback", other: rating ? "Withdraw my rating" : "" };
   return askAndUse(`rate ${id}`, question, async (answer) => {
     const rated = answer === OTHER ? { rating: null, comment: "" } : { rating: chosen, comment: answer };
-    await post("rate", { chat: slim(chat), node: id, ...rated });
+    await postWithPictures(chat, "rate", { chat: slim(chat), node: id, ...rated });
     Object.assign(nodeOf(id, chat) ?? {}, rated);
     await save(chat);
     await act({ do: "show" });
@@ -55,7 +55,9 @@ export const messageCommands = {
 
   async undo(button) {
     const question = nodeOf(nodeAt(button).parent);
-    if (!isBusy() && (await act({ do: "undo", node: button.dataset.node })) && question) putBack({ text: textOf(question), files: question.files });
+    const owner = session.chat.id;
+    if (isBusy() || !(await act({ do: "undo", node: button.dataset.node })) || !question) return;
+    putBack({ text: textOf(question), files: question.files, pictures: picturesOf(question), owner });
   },
 
   async edit(button) {
@@ -71,7 +73,7 @@ export const messageCommands = {
   },
 
   async prompt(button) {
-    const { text, tokens } = await post("prompt", { chat: slim(), node: button.dataset.node });
+    const { text, tokens } = await postWithPictures(session.chat, "prompt", { chat: slim(), node: button.dataset.node });
     ask({ title: "What the model was given", note: `${tokens.toLocaleString("en")} tokens`, text });
   },
 

@@ -1,16 +1,14 @@
 // One action on the server, followed to its end through any number of connections.
 
-import { newId, recall, remember, sleep } from "./dom.js";
-import { events, post, quotaHeaders, Refusal, request } from "./server.js";
+import { newId, sleep } from "./dom.js";
+import { uploadAgain } from "./pictures.js";
+import { events, post, quotaHeaders, Refusal, request, visitor } from "./server.js";
 
 const SILENT_MS = 5000; // the server sends something every second
 const MS_TO_SEND = 60_000;
 const MS_BETWEEN_TRIES = 1000;
 const TRIES_TO_START = 3;
 const MS_TO_STOP = 5000;
-
-const visitor = recall("localStorage", "visitor") ?? newId();
-remember("localStorage", "visitor", visitor);
 
 /** Applies what patches.py wrote. What hasn't changed stays the same object. */
 function patched(old, patch) {
@@ -25,8 +23,10 @@ export class Run {
   view = null;
   connected = true;
   stopping = false;
+  uploading = false;
   #connection = null;
   #abandoned = false;
+  #uploaded = false;
 
   constructor(owner = { id: newId(), visitor }) {
     this.owner = owner;
@@ -38,6 +38,7 @@ export class Run {
       const begun = !asked || this.view?.nodes;
       try {
         await this.#read(begun ? "follow" : "start", begun ? this.owner : { ...this.owner, ...asked }, onChange);
+        if (this.view?.lost?.length && !this.#uploaded) await this.#uploadAndAskAgain(asked, onChange);
       } catch (error) {
         if (error instanceof Refusal || (!begun && tries >= TRIES_TO_START)) return this.stop(), Promise.reject(error);
       }
@@ -46,6 +47,16 @@ export class Run {
       onChange();
       await sleep(MS_BETWEEN_TRIES);
     }
+  }
+
+  async #uploadAndAskAgain(asked, onChange) {
+    const { lost } = this.view;
+    this.view = null;
+    this.uploading = true;
+    onChange();
+    await uploadAgain(asked.chat, lost, { signal: this.#connection.signal }).finally(() => (this.uploading = false));
+    this.#uploaded = true;
+    await this.#read("start", { ...this.owner, ...asked }, onChange);
   }
 
   async #read(route, body, onChange) {

@@ -1,8 +1,12 @@
 // Requests to the server.
 
-import { sleep } from "./dom.js";
+import { newId, recall, remember, sleep } from "./dom.js";
 
 export const UNREACHABLE = "The server can't be reached.";
+
+/** This browser's secret id. */
+export const visitor = recall("localStorage", "visitor") ?? newId();
+remember("localStorage", "visitor", visitor);
 
 /** The server answered, and said no. Any other error means that no answer came. */
 export class Refusal extends Error {}
@@ -16,7 +20,7 @@ export async function request(route, body, { headers, ...options } = {}) {
   const file = body instanceof Blob;
   const response = await fetch(new URL(`../${route}`, import.meta.url), {
     method: "POST",
-    headers: { "Content-Type": file ? "application/octet-stream" : "application/json", ...headers },
+    headers: { "Content-Type": file ? "application/octet-stream" : "application/json", "X-Chatspace-Visitor": visitor, ...headers },
     body: file ? body : toJson(body),
     ...options,
   }).catch(() => null);

@@ -2,6 +2,8 @@
 
 import { $, newId, notify, recall, remember } from "./dom.js";
 import { withoutReplaced, wordsOf } from "./merge.js";
+import * as pictureStore from "./picture_store.js";
+import { savePictures } from "./pictures.js";
 import { Run } from "./runs.js";
 import { post, toJson } from "./server.js";
 import * as store from "./store.js";
@@ -39,13 +41,15 @@ function sayUnsaved(error) {
 /** Saves our changes, and shows those of other tabs. */
 async function sync(chat) {
   if (!chat.nodes.length || deleted.has(chat)) return;
-  const before = await store.save(chat).catch(sayUnsaved);
+  const picturesSaved = await savePictures(chat).then(() => true, sayUnsaved);
+  const before = deleted.has(chat) ? null : await store.save(chat).catch(sayUnsaved);
   if (before === null) {
+    await pictureStore.remove(chat.id).catch(() => {});
     if (chat === session.chat) notify("This chat was deleted in another tab.");
     return letGo(chat.id);
   }
   if (!before || chat !== session.chat) return;
-  $("#unsaved").hidden = true;
+  if (picturesSaved) $("#unsaved").hidden = true;
   const names = Object.keys({ ...before.settings, ...chat.settings });
   if (names.some((name) => before.settings[name] !== chat.settings[name])) emit("settings");
   if (drawnFrom(before) !== drawnFrom(chat)) act({ do: "show" });
@@ -152,7 +156,7 @@ function show(chat, run) {
   const view = run?.view;
   classList.toggle("writing", isWriting());
   classList.toggle("stopping", isWriting() && run.stopping);
-  const waiting = view?.status ? `Waiting for the model. ${view.status}` : "";
+  const waiting = run?.uploading ? "Sending this chat's pictures again…" : view?.status ? `Waiting for the model. ${view.status}` : "";
   $("#connection").textContent = !running.has(chat.id) ? "" : run.connected ? waiting : "The connection was lost. Reconnecting…";
   if (view?.nodes) {
     const first = classList.contains("stale") || session.history !== view.history;
@@ -179,6 +183,7 @@ async function letGo(id) {
 export async function remove(id) {
   await letGo(id);
   await store.remove(id);
+  await pictureStore.remove(id);
 }
 
 /** It can only be merged with a chat of its own version. */

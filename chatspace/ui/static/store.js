@@ -4,26 +4,29 @@ import { baseOf, merged } from "./merge.js";
 
 const channel = new BroadcastChannel("chatspace");
 const listeners = [];
-let opening = null;
 
 /** Called when a chat has changed, with its id if another tab did that and isn't still writing. */
 export const onChange = (listener) => listeners.push(listener);
 channel.onmessage = ({ data }) => listeners.forEach((listener) => listener(data));
 
-function database() {
-  opening ??= new Promise((resolve, reject) => {
-    const request = indexedDB.open("chatspace", 1);
-    request.onupgradeneeded = () => {
-      request.result.createObjectStore("chats", { keyPath: "id" }).createIndex("listing", ["updated", "title"]);
-    };
-    request.onsuccess = () => {
-      request.result.onclose = request.result.onversionchange = () => (request.result.close(), (opening = null));
-      resolve(request.result);
-    };
-    request.onerror = () => reject(request.error);
-  });
-  return opening;
+/** Returns a function that resolves to the database, and opens it again if the browser has closed it. */
+export function opener(name, create) {
+  let opening = null;
+  return () =>
+    (opening ??= new Promise((resolve, reject) => {
+      const request = indexedDB.open(name, 1);
+      request.onupgradeneeded = () => create(request.result);
+      request.onsuccess = () => {
+        request.result.onclose = request.result.onversionchange = () => (request.result.close(), (opening = null));
+        resolve(request.result);
+      };
+      request.onerror = () => reject(request.error);
+    }));
 }
+
+const database = opener("chatspace", (created) =>
+  created.createObjectStore("chats", { keyPath: "id" }).createIndex("listing", ["updated", "title"]),
+);
 
 /** All of `work` happens, or none of it. Resolves to what it returned, once that is on disk. */
 async function transact(mode, work) {

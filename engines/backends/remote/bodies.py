@@ -9,6 +9,7 @@ from typing import Any
 from ...contract import Conversation, Visitor
 from ...errors import InvalidRequest
 from ...messages import Message, system_length
+from ...parts import Text
 from ...prompting.reshaping import alternating
 from ...sampling import Sampling
 from ...sources.disk_cache import digest
@@ -19,7 +20,7 @@ Body = dict[str, Any]
 
 REMEMBERED_CHATS = 4096
 _CONTROL_TOKEN = re.compile(
-    r"<(?=[|｜][^\s<>]{1,40}>|\w{1,20}\|>|/?s>|(?:start|end)_of_turn>)|\[(?=/?(?:INST|SYSTEM_PROMPT)\])"
+    r"<(?=[|｜][^\s<>]{1,40}>|\w{1,20}\|>|/?s>|(?:start|end)_of_(?:turn|image)>|image>|__media__>)|\[(?=/?(?:INST|SYSTEM_PROMPT|IMG|img-\d+)\])"
 )
 """The first character of the usual forms. A zero-width space behind it keeps the server from reading one as a token."""
 
@@ -73,7 +74,14 @@ def chat_fields(chat: Conversation, kind: ServerKind, first_kept: int = 0) -> Bo
 def _shaped(message: Message) -> Body:
     """Some servers refuse earlier reasoning, and some need it beside a call."""
     shaped = {key: value for key, value in message.items() if key != "reasoning_content" or message.tool_calls}
-    return shaped | {"content": _CONTROL_TOKEN.sub("\\g<0>\u200b", message.text)}
+    if not message.images:
+        return shaped | {"content": _as_plain_text(message.text)}
+    parts = [Text(_as_plain_text(part.text)) if isinstance(part, Text) else part for part in message.parts]
+    return message.with_parts(*parts).with_pictures()
+
+
+def _as_plain_text(text: str) -> str:
+    return _CONTROL_TOKEN.sub("\\g<0>\u200b", text)
 
 
 def _tool_fields(chat: Conversation, kind: ServerKind) -> Body:
@@ -101,8 +109,9 @@ class CacheKeys:
 
     def fields(self, visitor: Visitor, chat: Conversation | None, kind: ServerKind) -> Body:
         user = digest(self._secret, visitor)
-        messages = [(message.role, message.text) for message in chat.messages] if chat else []
-        last_reply = max((at for at, (role, _) in enumerate(messages) if role == "assistant"), default=0)
+        given = chat.messages if chat else []
+        messages = [(one.role, one.text, [image.digest for image in one.images]) for one in given]
+        last_reply = max((at for at, (role, *_) in enumerate(messages) if role == "assistant"), default=0)
         earlier, now = digest(user, messages[:last_reply]), digest(user, messages)
         with self._lock:
             known = self._salts.get(earlier) if last_reply else None

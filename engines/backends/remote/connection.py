@@ -10,7 +10,7 @@ import httpx2
 from . import ollama
 from .bodies import Body
 from .failures import Refusal
-from .servers import BY_OWNER, OLLAMA, OPENAI, OTHER, VLLM, is_openai
+from .servers import BY_OWNER, OLLAMA, OPENAI, OTHER, SGLANG, VLLM, is_openai
 
 SILENCE_SECONDS = 120
 """How long the server may say nothing."""
@@ -46,6 +46,16 @@ class Connection:
                 if "version" in (await self._client.get("../api/version", timeout=10)).json():
                     self.kind = OLLAMA
         return [model["id"] for model in listed]
+
+    async def may_see(self, model: str) -> bool:
+        """Ollama and SGLang are asked, since they may leave a picture out without a word. Others refuse it."""
+        with contextlib.suppress(httpx2.HTTPError, ValueError, LookupError, TypeError):
+            if self.kind is OLLAMA:
+                shown = await self._client.post("../api/show", json={"model": model}, timeout=10)
+                return "vision" in shown.json()["capabilities"]
+            if self.kind is SGLANG:
+                return bool((await self._client.get("../model_info", timeout=10)).json()["has_image_understanding"])
+        return True
 
     async def opens_reasoning(self, body: Body) -> bool:
         """Whether the template ends in <think>. Without a reasoning parser, vLLM doesn't pass that on."""

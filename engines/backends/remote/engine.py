@@ -24,7 +24,9 @@ from .transcript import Transcript
 AT_ONCE = 16
 SECONDS_BETWEEN_TRIES = (0.5, 1.5)
 """While the server is busy."""
-ABLE = frozenset({*Sampling.model_fields, "completion", "tools", "tool_choice", "continue"} - {"repetition_window"})
+ABLE = frozenset(
+    {*Sampling.model_fields, "completion", "tools", "tool_choice", "continue", "images"} - {"repetition_window"}
+)
 
 T = TypeVar("T")
 
@@ -52,7 +54,13 @@ class RemoteEngine(Engine):
             if len(names := listing.result()) != 1:
                 raise LoadError(f"The server has {len(names)} models: pick one with --model, such as {names[:3]}.")
             self.model = names[0]
+        self.why_no_pictures = f"{self.model} is a text model, and can't see pictures."
+        self._learn_abilities()
+
+    def _learn_abilities(self) -> None:
         self.supports = ABLE - self._connection.kind.lacks
+        if not self._run(self._connection.may_see(self.model)).result():
+            self.supports -= {"images"}
 
     def _run(self, job: Coroutine[Any, Any, T]) -> "Future[T]":
         return asyncio.run_coroutine_threadsafe(job, self._loop)
@@ -94,7 +102,8 @@ class RemoteEngine(Engine):
     def _check(self, prompt: Prompt, chat: Conversation | None, sampling: Sampling) -> None:
         if not self._connection.reached:  # it wasn't up when we started
             self._run(self._connection.models()).exception()
-            self.supports = ABLE - self._connection.kind.lacks
+            self._learn_abilities()
+        self.check_pictures(chat)
         if chat is None and not isinstance(prompt, str):
             raise InvalidRequest("The openai engine takes text, not token ids.", "prompt")
         if chat and "tool_choice" in self.supports:

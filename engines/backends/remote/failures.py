@@ -13,6 +13,10 @@ CACHE_FULL = "Context size has been exceeded"
 TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum (model )?length|max_model_len|tokens is too large", re.I
 )
+CANT_SEE = re.compile(
+    r"image input is not supported|not a multimodal model|not support (image|multimodal)|required for image input", re.I
+)
+"""llama-server and Ollama say so with the status of a failure of their own."""
 ENDINGS = {
     "abort": "The model's server broke the reply off.",
     "content_filter": "The model's server stopped the reply with its content filter.",
@@ -61,7 +65,9 @@ def explain(error: BaseException, key: str) -> ChatspaceError:
         return Busy("The model's server is busy. Try again shortly.")
     if TOO_LONG.search(words):
         return ContextOverflow(f"This is too long for the model: {words}", "messages")
-    if error.status in (400, 422):
+    if CANT_SEE.search(words):
+        return InvalidRequest(f"The model can't see pictures. Its server says: {words}", "messages")
+    if error.status in (400, 413, 422):
         return InvalidRequest(f"The model's server refused the request: {words}")
     return EngineError(f"The model's server failed: {words}")
 

@@ -47,7 +47,11 @@ def _message(message: Body) -> Body:
         ]
     except (ValueError, RecursionError):
         raise InvalidRequest("Ollama only takes tool calls whose arguments are valid JSON.", "messages") from None
-    return {**message, "tool_calls": calls, "thinking": message.get("reasoning_content", "")}
+    native = {**message, "tool_calls": calls, "thinking": message.get("reasoning_content", "")}
+    if isinstance(parts := message["content"], list):  # it puts a message's pictures before its text
+        native["content"] = "\n".join(part["text"] for part in parts if "text" in part)
+        native["images"] = [part["image_url"]["url"].partition(",")[2] for part in parts if "image_url" in part]
+    return native
 
 
 async def chunks(response: httpx2.Response) -> AsyncIterator[Any]:
