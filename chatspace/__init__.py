@@ -18,6 +18,7 @@ from chatspace.engines import (
     Visitor,
     as_conversation,
     load,
+    open_picture,
 )
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ __all__ = [
     "Visitor",
     "as_conversation",
     "load",
+    "open_picture",
 ]
 
 

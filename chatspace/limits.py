@@ -7,7 +7,7 @@ from typing import Any, cast
 from chatspace.engines import LONGEST_REPLY, InvalidRequest, Prompt, Sampling, TooLarge, as_conversation
 
 BODY_BYTES = 16 * 2**20
-BODY_BYTES_WITH_PICTURES = 64 * 2**20
+BODY_BYTES_WITH_PICTURES, GRADIO_BODY_BYTES_WITH_PICTURES = 64 * 2**20, 32 * 2**20
 """On the routes that take pictures, for an engine that sees."""
 BODY_ITEMS = 500_000
 """Commas and opening brackets, which is an upper bound on JSON values that needs no parsing."""

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .errors import InvalidRequest, TooLarge
 from .parts import Image
+from .system.subprocesses import run_in_subprocess
 from .text_files import typed_path
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ _ORIENTATION = 0x0112
 _JPEG_END, _PNG_END = b"\xff\xd9", b"IEND\xaeB`\x82"
 _MOST_JPEG_SEGMENTS = 32
 
-_large_pictures = threading.Semaphore(2)
+_huge_pictures = threading.Semaphore(2)
 """Each may take hundreds of megabytes while it is decoded."""
 
 
@@ -154,8 +155,11 @@ def _bytes_of(url: str, name: str) -> bytes:
         raise InvalidRequest(f"{name} is not valid base64.") from None
 
 
-def _from_bytes(data: bytes, name: str) -> Image:
+def _from_bytes(data: bytes, name: str, in_subprocess: bool = False) -> Image:
     with _opened(data, name) as picture:
+        if picture.format == "WEBP" and _is_huge(picture) and not in_subprocess:
+            # Pillow copies all of a WebP's pixels while it holds the interpreter lock.
+            return run_in_subprocess(f"{__name__}:_from_bytes", data, name, True, doing=f"Reading {name}")
         large = max(picture.size) > KEPT_SIDE
         pixels = _plain(_drafted(picture))
         if large or _orientation(picture) != 1:
@@ -196,10 +200,16 @@ def _decoding(picture: "Pixels", name: str) -> Iterator[None]:
     if picture.width * picture.height > PICTURE_PIXELS or max(picture.size) > PICTURE_SIDE:
         raise _too_many_pixels(name)
     try:
-        with _large_pictures if picture.width * picture.height > 4 * KEPT_SIDE**2 else contextlib.nullcontext():
+        with _huge_pictures if _is_huge(picture) else contextlib.nullcontext():
             yield
+    except InvalidRequest:
+        raise
     except Exception as error:  # Pillow's decoders raise many kinds
         raise InvalidRequest(f"{name} is damaged or cut short: {error!s:.100}.") from None
+
+
+def _is_huge(picture: "Pixels") -> bool:
+    return picture.width * picture.height > 4 * KEPT_SIDE**2
 
 
 def _too_many_pixels(name: str) -> TooLarge:
@@ -222,7 +232,7 @@ def _plain(picture: "Pixels") -> "Pixels":
     import PIL.ImageOps
 
     orientation = _orientation(picture)
-    if picture.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
+    if picture.mode.startswith("I;16"):  # 16 bits of grey, which `convert` would clip
         plain = picture.convert("I").point(lambda grey: grey / 257 + 0.5).convert("RGB")
     elif picture.has_transparency_data:
         layer = picture if picture.mode == "RGBA" else picture.convert("RGBA")

@@ -98,6 +98,15 @@ def test_a_phones_photo_is_turned_and_shrunk():
     check_is_bare_and_final(image)
 
 
+@pytest.mark.slow
+def test_a_huge_webp_is_decoded_in_another_process(monkeypatch):
+    data = picture_file("red", (5000, 4000), "WEBP", lossless=True, method=0)
+    with monkeypatch.context() as here:
+        here.delattr(pictures, "_plain")
+        image = read_picture(data)
+    assert open_picture(image).getcolors() == [(2048 * 1638, (255, 0, 0))]
+
+
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize(
     ("source", "words"),

@@ -27,7 +27,8 @@ FILES = re.compile(r"/(gradio_api/)?(upload|file)")
 UNUSED = re.compile(r"/(gradio_api/)?(proxy|process_recording|deep_link|run-history|vibe|undo-vibe|startup-events)")
 UPLOAD = "/gradio_api/upload"
 NOT_PARSED_HERE = ("/chatspace/attach", "/chatspace/picture", "/chatspace/import", UPLOAD)
-WITH_PICTURES = re.compile(r"/(v1/chat/completions|chatspace/attach|gradio_api/(upload|queue/join|call/.*))")
+WITH_PICTURES = ("/v1/chat/completions", "/chatspace/attach", UPLOAD)
+GRADIO_EVENTS = re.compile(r"/gradio_api/(queue/join|call/.*)")
 POLICY = "img-src 'self' data: blob:; media-src 'self' blob:; form-action 'self'; object-src 'none'"
 
 
@@ -65,10 +66,8 @@ class Gate:
                 MutableHeaders(scope=message).update({"Content-Security-Policy": POLICY})
             await send(message)
 
-        path, most_bytes = route_path(scope), limits.BODY_BYTES
-        # Whatever the engine, a chat with pictures can be imported.
-        if path == "/chatspace/picture" or (self._service.takes_pictures and WITH_PICTURES.fullmatch(path)):
-            most_bytes = limits.BODY_BYTES_WITH_PICTURES
+        path = route_path(scope)
+        most_bytes = _most_bytes(path, self._service.takes_pictures)
         with self._service.memory.hold(self._service.visitor(Request(scope)).address) as hold:
             request = Request(scope, _counted(receive, hold, most_bytes))
             try:
@@ -110,6 +109,15 @@ class Gate:
         if origin and origin.partition("://")[2] != host and origin not in self._origins and not on_a_space():
             return refusal(403, f"{origin} may not use this server. Its owner can add --allow-origin.")
         return None
+
+
+def _most_bytes(path: str, takes_pictures: bool) -> int:
+    """Whatever the engine, a chat with pictures can be imported."""
+    if path == "/chatspace/picture" or (takes_pictures and path in WITH_PICTURES):
+        return limits.BODY_BYTES_WITH_PICTURES
+    if takes_pictures and GRADIO_EVENTS.fullmatch(path):
+        return limits.GRADIO_BODY_BYTES_WITH_PICTURES
+    return limits.BODY_BYTES
 
 
 def _most_items(path: str) -> int:

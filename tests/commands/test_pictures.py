@@ -31,7 +31,7 @@ def answers(source, engine="Seer"):
 def test_a_batch_row_names_its_pictures_in_any_of_the_usual_ways(folder):
     rows = [
         {"prompt": "a", "image": "my pictures/red.png"},
-        {"images": [data_url(picture_file("blue")), "blue.jpg"]},
+        {"prompt": "", "images": [data_url(picture_file("blue")), "blue.jpg"]},
         {"messages": [user([{"type": "text", "text": "a"}, image_part("blue.jpg")])]},
         {"messages": [user([{"type": "text", "text": "a"}, {"type": "image"}])], "images": ["blue.jpg"]},
         {"conversations": [{"from": "human", "value": "a<image>\nb"}], "image": "blue.jpg"},
@@ -40,11 +40,17 @@ def test_a_batch_row_names_its_pictures_in_any_of_the_usual_ways(folder):
         {"prompt": "a", "image": "gone.png"},
         {"prompt": "a", "image": "http://localhost/a.png"},
         {"prompt": "<image><image>", "image": "blue.jpg"},
+        {"question": "a", "image": "blue.jpg"},
     ]
     (source := folder / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    *good, gone, url, miscounted = answers(source)
+    *good, gone, url, miscounted, unasked = answers(source)
     assert good == [f"{RED}a", BLUE * 2, f"a{BLUE}", f"a{BLUE}", f"a{BLUE}b", RED, "<image> is a tag"]
-    assert "gone.png" in gone and "never fetches" in url and "2 places" in miscounted
+    assert (
+        "gone.png" in gone
+        and "never fetches" in url
+        and "2 places" in miscounted
+        and "needs either a prompt" in unasked
+    )
 
 
 def test_a_batch_is_not_resumed_once_a_picture_has_changed(folder):

@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from fastapi.responses import FileResponse
 
 import chatspace
-from tests.fakes import puppet, until
+from tests.fakes import Seer, until
 from tests.stand_in_hub import serving
 
 pytestmark = pytest.mark.slow
@@ -35,7 +35,7 @@ def test_a_chat_and_a_reload(command, tmp_path):
     def note(result: dict):
         results.append(result)
 
-    with contextlib.closing(puppet()) as engine:
+    with contextlib.closing(Seer()) as engine:
         chatspace.App(engine=engine).mount(site, "/chat")
         environment = os.environ | {"HOME": str(tmp_path)}
         with serving(site) as url:
@@ -45,4 +45,6 @@ def test_a_chat_and_a_reload(command, tmp_path):
             finally:
                 os.killpg(browser.pid, signal.SIGTERM)
                 browser.wait()
-    assert results == [{"reply": "🦙", "system": "Be kind.", "draft": "a draft", "sendInSight": True}]
+    assert results == [
+        {"picture": 40, "reply": "<red 40x30>🦙", "system": "Be kind.", "draft": "a draft", "sendInSight": True}
+    ]

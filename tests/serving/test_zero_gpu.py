@@ -1,3 +1,4 @@
+import pickle
 import sys
 
 import httpx2
@@ -10,7 +11,7 @@ from gradio_client import Client
 import chatspace
 from benchmarks.clients import events, patched
 from benchmarks.servers import running
-from tests.fakes import until, user
+from tests.fakes import Seer, image_part, picture_file, until, user
 from tests.stand_in_hub import serving
 from tests.tiny_models import ONLY_ASCII, tiny_model
 
@@ -98,6 +99,25 @@ def test_replies_come_from_a_forked_worker_within_the_visitors_quota(tmp_path):
             server.process.terminate()
             server.process.wait(30)
             assert "No Numba" in server.log()
+
+
+def test_pictures_reach_the_worker_and_add_to_its_time(monkeypatch):
+    from chatspace.hosting.zero_gpu import SECONDS_PER_PICTURE, ZeroGpuEngine
+
+    engine, asked = ZeroGpuEngine(Seer()), []
+    write, question = engine._write, user([image_part(picture_file())] * 2)
+
+    def in_a_worker(seconds, *request):
+        asked.append(seconds)
+        return write(seconds, *pickle.loads(pickle.dumps(request)))
+
+    monkeypatch.setattr(engine, "_write", in_a_worker)
+    assert [engine.generate([one]) for one in (user("a"), question)] == ["a", "<red 40x30>" * 2]
+    assert asked[1] - asked[0] == 2 * SECONDS_PER_PICTURE
+    blind = Seer()
+    blind.supports, blind.why_no_pictures = frozenset(), "It has no eyes."
+    with pytest.raises(chatspace.InvalidRequest, match="no eyes"):
+        ZeroGpuEngine(blind).generate([question])
 
 
 @pytest.mark.parametrize(

@@ -84,8 +84,8 @@ class Row(NamedTuple):
                 given = self.fields.get("input") or self.fields.get("context")
                 question = f"{instruction}\n\n{given}" if given else instruction
                 return [*_from_pairs(self.fields.get("history") or []), {"role": "user", "content": question}]
-        if not self.fields.get("prompt") and pictures.listed_in(self.fields):
-            return [{"role": "user", "content": ""}]
+            case {"prompt": None | str()} if pictures.listed_in(self.fields):
+                return [{"role": "user", "content": ""}]
         raise InvalidRequest("The row needs either a prompt that isn't empty or a list of messages.")
 
     def _from_openai_batch(self, engine: Engine) -> tuple[Prompt, Sampling]:

@@ -7,8 +7,8 @@ const ownedBy = (first, last = first) => IDBKeyRange.bound([first], [last, []]);
 
 async function transact(mode, work) {
   const transaction = (await database()).transaction("pictures", mode);
-  const request = work(transaction.objectStore("pictures"));
   return new Promise((resolve, reject) => {
+    const request = work(transaction.objectStore("pictures"), reject);
     transaction.oncomplete = () => resolve(request?.result);
     transaction.onabort = () => reject(transaction.error ?? new Error("The browser refused to store it."));
   });
@@ -19,10 +19,15 @@ export const get = (owner, digest) => transact("readonly", (pictures) => picture
 
 /** `urls` are pairs of a digest and a data URL. Those that the owner has already are not written again. */
 export const add = (owner, urls) =>
-  transact("readwrite", (pictures) => {
-    for (const [digest, url] of urls) {
-      pictures.getKey([owner, digest]).onsuccess = ({ target }) => target.result || pictures.put(url, [owner, digest]);
-    }
+  transact("readwrite", (pictures, fail) => {
+    pictures.getAllKeys(ownedBy(owner)).onsuccess = ({ target }) => {
+      const there = new Set(target.result.map(([, digest]) => digest));
+      try {
+        for (const [digest, url] of urls) if (!there.has(digest)) pictures.put(url, [owner, digest]);
+      } catch (error) {
+        fail(error);
+      }
+    };
   });
 
 /** The owner then has just `urls`. */
