@@ -3,14 +3,18 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks.models import DEFAULT, checkpoint, gguf_of
 from benchmarks.texts import Texts
-from engines.backends.fastcpu.backend import FastCpuBackend, mean_kl
+from engines.backends.fastcpu.backend import FastCpuBackend
+from engines.backends.fastcpu.packing.checking import mean_kl
+from engines.contract import Prompt, as_conversation
 from engines.options import EngineOptions
 from engines.runtime.backend import Backend, Feed, Logits
+from engines.runtime.vision import horizons
 from engines.sources.hub import fetch
 
 
@@ -27,6 +31,21 @@ def backend_logits(backend: Backend, tokens: Sequence[int], chunk: int = 128) ->
     chunks = [tokens[at : at + chunk] for at in range(0, len(tokens), chunk)]
     rows = [backend.step([Feed(0, chunk, len(chunk))]).copy() for chunk in chunks]
     backend.rewind(0, 0)
+    return np.concatenate(rows)
+
+
+def prompt_logits(engine: Any, chat: Prompt, chunk: int = 128) -> Logits:
+    """For each token of a chat that may hold pictures, from a local engine that is idle."""
+    backend, prompt = engine._scheduler.backend, engine._checked(as_conversation(chat), None, None)[0]
+    for _, picture in prompt.pictures:
+        picture.features = backend.vision.encode(picture, backend.vision.prepare(picture), lambda _: None)
+    rows, start, slot = [], 0, backend.max_slots - 1
+    while start < len(prompt.tokens):
+        end = min(start + chunk, len(prompt.tokens))
+        end = max(end, horizons(prompt.pictures, end - 1, 1)[0])
+        rows.append(backend.step([Feed(slot, prompt.tokens[start:end], end - start, prompt.pictures)]).copy())
+        start = end
+    backend.rewind(slot, 0)
     return np.concatenate(rows)
 
 

@@ -111,6 +111,14 @@ def open_picture(image: Image) -> "Pixels":
         return _plain(_drafted(picture))
 
 
+def picture_size(image: Image) -> tuple[int, int]:
+    """What `open_picture` would give. For a JPEG or PNG that `read_picture` made, only the header is read."""
+    with _opened(_bytes_of(image.url, "The picture"), "The picture") as picture:
+        if max(picture.size) <= KEPT_SIDE and not picture.info.keys() & {"exif", "xmp"}:
+            return picture.size
+    return open_picture(image).size
+
+
 def check_picture_count(count: int, most: int, place: str, field: str | None = None) -> None:
     if count > most:
         raise TooLarge(f"{place} has {count:,} pictures, and the limit is {most}.", field)

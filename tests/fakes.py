@@ -86,7 +86,7 @@ class HashBackend(SnapshotBackend):
         self.threads.add(threading.get_ident())
         assert len({feed.slot for feed in feeds}) == len(feeds)
         rows = []
-        for slot, tokens, wanted in feeds:
+        for slot, tokens, wanted, _ in feeds:
             content = self.slots.setdefault(slot, [])
             content += tokens
             assert tokens and len(content) <= self.context and slot < self.max_slots

@@ -26,6 +26,7 @@ NAMES = {
     "numba.core.registry": ["cpu_target.target_context.codegen"],
     "llvmlite.ir": ["VectorType"],
     "transformers.configuration_utils": ["PreTrainedConfig._attn_implementation"],
+    "transformers.processing_utils": ["ProcessorMixin.check_argument_for_proper_class"],
     "transformers.utils.chat_parsing": ["ResponseParser"],
 }
 

@@ -1,5 +1,7 @@
 """Tiny random models. Their weights, biases and gains are large, so that leaving out any part shows."""
 
+import copy
+import re
 import shutil
 
 import torch
@@ -36,18 +38,28 @@ def byte_tokenizer():
 def randomise(model):
     torch.manual_seed(0)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if name.endswith("bias"):
-                parameter.normal_(0, 0.5)
+        for name, tensor in model.state_dict().items():
+            norm = model.get_submodule(name.rpartition(".")[0])
+            if name.endswith("expert_bias"):
+                tensor.normal_(0, 0.2)
+            elif name.endswith("bias"):
+                tensor.normal_(0, 0.5)
             elif "norm" in name:
-                parameter.uniform_(0.5, 1.5)
-            elif parameter.ndim == 2 and not name.endswith("A_log"):
-                parameter.normal_(0, 1.2 * parameter.shape[1] ** -0.5)
+                neutral = 0 if re.match(r"Gemma[23]RMSNorm|Qwen3_5RMSNorm$", type(norm).__name__) else 1
+                tensor.uniform_(neutral - 0.5, neutral + 0.5)
+                if type(norm).__name__ == "Gemma4RMSNorm" and "q_norm" in name:  # nothing else scales its scores
+                    tensor *= len(tensor) ** -0.5
+            elif name.endswith("layer_scalar"):
+                tensor.uniform_(0.4, 0.7)
+            elif name.endswith("A_log") and tensor.ndim == 1:
+                tensor.uniform_(-4, -1)
+            elif tensor.ndim in (2, 3) and not name.endswith("A_log"):
+                tensor.normal_(0, 1.2 * tensor.shape[-1] ** -0.5)
     return model.eval()
 
 
 def tiny_model(folder, kind="llama", *, shard=None, tokenizer_from=None, **fields):
-    config = transformers.AutoConfig.for_model(kind, **SIZES | fields)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(SIZES | fields))
     return save(
         randomise(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)),
         folder,

@@ -31,11 +31,11 @@ def _any_of(words: Iterable[str]) -> str:
 
 
 class ControlTokens:
-    def __init__(self, vocabulary: Vocabulary, template_source: str) -> None:
+    def __init__(self, vocabulary: Vocabulary, template_source: str, marker: str | None = None) -> None:
         """Some models don't mark their role tokens as special, so added tokens that the template writes count too."""
         self._vocabulary = vocabulary
         written = (name for name in vocabulary.added if name.strip() and not name.isalnum() and name in template_source)
-        names = [name for name in (*vocabulary.special, *written) if len(name) > 1]
+        names = [name for name in (*vocabulary.special, *written, marker or "") if len(name) > 1]
         self._starts = re.compile(f"(?={_any_of(names)})(.)", re.DOTALL)
 
     def disarm(self, value: Any) -> Any:

@@ -10,7 +10,7 @@ from ..errors import InvalidRequest, LoadError
 from ..messages import Message
 from ..parsing.forms import ReasoningForm, call_forms, form_opened_by, opening_of, reasoning_forms
 from ..parsing.parser import Parsed, Parser, parse
-from ..parts import Reasoning, Text, ToolCall, ToolResult
+from ..parts import Image, Reasoning, Text, ToolCall, ToolResult
 from .reshaping import strictly
 from .templates import Template
 from .vocabulary import Vocabulary
@@ -33,6 +33,7 @@ class Traits:
         self._template, self._vocabulary = template, vocabulary
         self.takes_system = "probe_system" in self._try([Message("system", Text("probe_system")), QUESTION], once=True)
         self.after_reply = self._written(Text("probe_reply")).partition("probe_reply")[2]
+        self.around_picture = self._try([Message("user", Image(""), *QUESTION.parts)])
         self._probe_reasoning()
         self._probe_tools()
 

@@ -1,7 +1,7 @@
 """Any prompt, as token ids that fit the context."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -12,10 +12,11 @@ from ..messages import Message, system_length, with_system
 from ..options import EngineOptions
 from ..parsing.forms import form_opened_by, opening_of, reasoning_forms
 from ..parsing.parser import Parser, ReplyParser, Start
-from ..parts import Reasoning, Text
+from ..parts import Image, Reasoning, Text
 from . import fitting, reshaping
 from .control_tokens import SEAM, ControlTokens
 from .formats import Format, choose_template
+from .pictures import Picture, Placed, expand_markers, locate
 from .probing import Traits
 from .vocabulary import Vocabulary
 
@@ -35,22 +36,35 @@ class Prepared(NamedTuple):
     start: Start = Start()
     public: Sequence[int] = ()
     """The start that all visitors' chats share: the template's own words and the owner's system prompt."""
+    pictures: Sequence[Placed] = ()
+
+
+Look = Callable[[Image], Picture]
 
 
 class Prompter:
     def __init__(
-        self, vocabulary: Vocabulary, context: int, vocab_size: int, options: EngineOptions, names: Iterable[str] = ()
+        self,
+        vocabulary: Vocabulary,
+        context: int,
+        vocab_size: int,
+        options: EngineOptions,
+        names: Iterable[str] = (),
+        marker: str | None = None,
     ) -> None:
+        """`marker` is what stands for a picture, if the model can see."""
+        self._marker = marker
         self.vocabulary = vocabulary
         self.context = context
         self._vocab_size = vocab_size
         self.template = choose_template(vocabulary, options.prompt_format, [options.model, *names])
-        self._control = ControlTokens(vocabulary, self.template.source)
+        self._control = ControlTokens(vocabulary, self.template.source, marker)
         self._encode_public = lru_cache(4)(self._control.encode)
         self._owners_system = self._control.disarm(options.system_prompt)
         self._enough = max(100_000, 32 * context)  # characters that can't fit, and are not worth counting
         self.traits = traits = Traits(self.template, vocabulary)
-        able = {"tools": traits.takes_tools, "thinking": traits.has_thinking_switch}
+        able = {"tools": traits.takes_tools, "thinking": traits.has_thinking_switch, "images": bool(marker)}
+        self._writes_marker = bool(marker and marker in traits.around_picture)
         self.abilities = {name for name in able if able[name]}
 
         controls = {**vocabulary.special, **(vocabulary.added if isinstance(self.template, Format) else {})}
@@ -90,9 +104,9 @@ class Prompter:
             if not isinstance(token, Integral) or not 0 <= int(token) < self._vocab_size:
                 raise InvalidRequest(f"{field}: {token!r} is not a token id from 0 to {self._vocab_size - 1}.", field)
 
-    def prepare(self, prompt: Prompt, max_tokens: int) -> Prepared:
+    def prepare(self, prompt: Prompt, max_tokens: int, look: Look | None = None) -> Prepared:
         chat = as_conversation(prompt)
-        prepared = self._prepare_chat(chat, max_tokens) if chat else self._prepare_raw(prompt)
+        prepared = self._prepare_chat(chat, max_tokens, look) if chat else self._prepare_raw(prompt)
         if not prepared.tokens:
             raise InvalidRequest("The prompt is empty.", "prompt")
         if len(prepared.tokens) >= self.context:
@@ -128,7 +142,7 @@ class Prompter:
             text = b"".join(map(self.vocabulary.piece, tokens)).decode(errors="replace")
         return Prepared(text, tokens, settled=len(tokens) - 1, public=self._public_tokens({}))
 
-    def _prepare_chat(self, chat: Conversation, max_tokens: int) -> Prepared:
+    def _prepare_chat(self, chat: Conversation, max_tokens: int, look: Look | None) -> Prepared:
         given = chat.finished_messages
         if not given:
             raise InvalidRequest("The chat has no messages.", "messages")
@@ -136,8 +150,12 @@ class Prompter:
         head = system_length(messages)
         begun, public = self._control.disarm(chat.begun), self._public_tokens(options)
 
+        pictures = [list(map(look, message.images)) if look else [] for message in messages]
+
         def keeping(first: int) -> Prepared:
             asked = self._render(messages[:head] + messages[first:], tools, options)
+            if shown := [picture for of_message in pictures[first:] for picture in of_message]:
+                asked = expand_markers(asked, str(self._marker), shown)
             opening = opening_of(asked)
             start, written = Start(form_opened_by(opening), thinking=bool(opening)), ""
             if begun:
@@ -145,6 +163,9 @@ class Prompter:
                 start, written = self._going_on(asked, begun)
             self._refuse_huge(text := asked + written)
             tokens = self._control.encode(text)
+            placed = locate(tokens, shown) if shown else []
+            for one in placed:  # a picture's tokens need no embedding of their own, and some have none
+                tokens[one.start : one.end] = [token if token < self._vocab_size else 0 for token in one.picture.tokens]
             settled = len(tokens) - self._asking - (len(self._control.encode(written)) if written else 0)
             return Prepared(
                 text=text.replace(SEAM, ""),
@@ -156,6 +177,7 @@ class Prompter:
                 opening=opening,
                 start=start,
                 public=public,
+                pictures=placed,
             )
 
         room = self.context - min(max_tokens, self.context // 4)
@@ -166,6 +188,7 @@ class Prompter:
         if sum(len(message.text) for message in messages) < 6 * room and len((whole := keeping(head)).tokens) <= room:
             return whole
         sizes = [len(self._control.encode(one.text[: self._enough])) + TOKENS_AROUND_A_MESSAGE for one in messages]
+        sizes = [size + sum(len(one.tokens) for one in own) for size, own in zip(sizes, pictures, strict=True)]
         turns = [sum(sizes[start:end]) for start, end in zip(starts, [*starts[1:], len(messages)], strict=True)]
         for cut in fitting.cuts(turns, room - sum(sizes[:head])):
             if len((prepared := keeping(starts[cut])).tokens) <= room:
@@ -189,6 +212,8 @@ class Prompter:
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Any], options: Mapping[str, Any]) -> str:
         traits = self.traits
+        if self._marker and not self._writes_marker:
+            messages = reshaping.with_pictures_as_text(messages, self._marker)
         if not (traits.takes_results and traits.writes_calls):
             messages = reshaping.with_calls_as_text(messages, traits.call_form)
         if not traits.takes_results:

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from ..messages import Message
-from ..parts import Reasoning, Text, ToolCall, ToolResult
+from ..parts import Image, Part, Reasoning, Text, ToolCall, ToolResult
 
 
 def arguments_of(call: ToolCall) -> Any:
@@ -19,9 +19,19 @@ def arguments_of(call: ToolCall) -> Any:
         return call.arguments
 
 
-def for_template(message: Message) -> dict[str, Any]:
-    """Templates have two names for reasoning, and want a call's arguments as an object."""
+def for_template(message: Message, as_parts: bool = False) -> dict[str, Any]:
+    """Templates have two names for reasoning, and want a call's arguments as an object.
+
+    `as_parts` is for one that wants `content` as a list even without a picture.
+    """
     shaped = dict(message)
+    if message.images:
+        shaped["content"] = [
+            {"type": "text", "text": part.text} if isinstance(part, Text) else {"type": "image"}
+            for part in message.parts
+        ]
+    elif as_parts:
+        shaped["content"] = [{"type": "text", "text": message.text}]
     if message.reasoning:
         shaped["thinking"] = message.reasoning
     if message.tool_calls:
@@ -42,18 +52,35 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
     said = [one for one in messages if one.role != "assistant" or one.text or one.tool_calls]
     joined: list[Message] = []
     for role, neighbours in groupby(said, lambda message: message.role):
-        texts: list[str] = []
+        before: list[Part] = []
         *earlier, last = neighbours
         for message in [*earlier, last]:
+            shown = [part for part in message.parts if isinstance(part, Text | Image)]
             if message is not last and role != "tool" and not message.tool_calls:
-                texts.append(message.text)
+                before += [*shown, Text("\n\n")]
                 continue
-            text = Text("\n\n".join([*texts, message.text]))
-            joined.append(
-                message.with_parts(*message.of_type(Reasoning), text, *message.tool_calls) if texts else message
-            )
-            texts = []
+            parts = [*message.of_type(Reasoning), *_with_texts_joined([*before, *shown]), *message.tool_calls]
+            joined.append(message.with_parts(*parts) if before else message)
+            before = []
     return joined
+
+
+def _with_texts_joined(parts: Sequence[Part]) -> list[Part]:
+    joined: list[Part] = []
+    for part in parts:
+        if joined and isinstance(part, Text) and isinstance(joined[-1], Text):
+            joined[-1] = Text(joined[-1].text + part.text)
+        else:
+            joined.append(part)
+    return joined
+
+
+def with_pictures_as_text(messages: Sequence[Message], marker: str) -> list[Message]:
+    """For a template with no place for pictures."""
+    return [
+        message.with_parts(*(Text(marker) if isinstance(part, Image) else part for part in message.parts))
+        for message in messages
+    ]
 
 
 def strictly(messages: Sequence[Message]) -> list[Message]:

@@ -11,6 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..errors import InvalidRequest, LoadError
 from ..messages import Message
+from ..parts import Text
 from .reshaping import for_template
 
 
@@ -66,11 +67,21 @@ class JinjaTemplate:
                 f"The chat template has an error on line {error.lineno} ({error.message}): "
                 "mend it, or name another with --prompt-format."
             ) from None
+        self._as_parts = False
+        if not self._writes_text():  # some vision models' templates only read a list of parts
+            self._as_parts = True
+            self._as_parts = self._writes_text()
+
+    def _writes_text(self) -> bool:
+        try:
+            return "probe_question" in self.render([Message("user", Text("probe_question"))], (), {})
+        except InvalidRequest:
+            return False
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Any], options: Mapping[str, Any], *, ask: bool = True
     ) -> str:
-        shaped = list(map(for_template, messages))
+        shaped = [for_template(message, self._as_parts) for message in messages]
         given = {"messages": shaped, "tools": tools or None, "documents": None, "add_generation_prompt": ask}
         try:
             return (self._with_tools if tools else self._plain).render({**options, **self._named_tokens, **given})

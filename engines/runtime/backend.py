@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..prompting.pictures import Placed
 from ..prompting.vocabulary import Vocabulary
 from .drafts import Bigrams, DraftCost
+from .vision import Vision
 
 Logits = NDArray[np.float32]
 
@@ -20,6 +22,8 @@ class Feed(NamedTuple):
     tokens: Sequence[int]
     wanted: int
     """For how many of the last tokens logits are wanted: 0 in the middle of a prompt, above 1 with drafts."""
+    pictures: Sequence[Placed] = ()
+    """All of the slot's, encoded. Tokens that see each other come in one feed."""
 
 
 class Backend(ABC):
@@ -44,9 +48,17 @@ class Backend(ABC):
     bigrams: Bigrams = ()
     """Worth finding where `draft_cost` is low."""
     rewinds_freely: bool = True
-    """False for a cache that can only go back to a `snapshot`. It gets no drafts."""
+    """False for a cache that can only go back to a `snapshot`."""
     memory_limit: int | None = None
     """Bytes there are for caches, where they don't come from free main memory (a GPU, a fixed pool)."""
+    vision: Vision | None = None
+    why_no_pictures: str | None = None
+    """For a model with a vision tower that this back end can't use."""
+
+    @property
+    def takes_drafts(self) -> bool:
+        """Whether it can always drop the drafts of its last step."""
+        return self.rewinds_freely
 
     @abstractmethod
     def step(self, feeds: Sequence[Feed]) -> Logits:

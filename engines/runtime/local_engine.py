@@ -8,13 +8,15 @@ import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from ..contract import HEARTBEAT_SECONDS, Conversation, Engine, Prompt, Rendered, Visitor, as_batch, as_conversation
 from ..errors import InvalidRequest
 from ..notifier import Notifier
 from ..options import EngineOptions
+from ..parts import Image
+from ..prompting.pictures import Picture
 from ..prompting.prompter import Prepared, Prompter
 from ..prompting.vocabulary import Vocabulary
 from ..reply import Reply
@@ -51,9 +53,11 @@ class LocalEngine(Engine):
         self._stop = weakref.finalize(self, self._thread.close if self._thread else lambda: None)
         self._stepping = threading.Lock()
         backend = self._thread.backend if self._thread else build()
-        self._prompter = Prompter(
-            backend.vocabulary, backend.context, backend.vocab_size, options, source.aliases if source else ()
-        )
+        names, marker = source.aliases if source else (), backend.vision.marker if backend.vision else None
+        self._prompter = Prompter(backend.vocabulary, backend.context, backend.vocab_size, options, names, marker)
+        self._pictures = weakref.WeakValueDictionary[tuple[Visitor | None, str], Picture]()
+        """Each visitor's, with their features, for as long as a request or a slot holds them."""
+        self.why_no_pictures = backend.why_no_pictures or _why_blind(name, source)
         budget = cache_budget(backend, options)
         self._scheduler = Scheduler(backend, budget, drafts=options.drafts)
         self.name, self.model, self.precision, self.context = name, options.model, backend.precision, backend.context
@@ -158,7 +162,7 @@ class LocalEngine(Engine):
         return [request.reply for request in requests]
 
     def render(self, prompt: Prompt, sampling: Sampling | None = None) -> Rendered:
-        prepared = self._checked(as_conversation(prompt) or prompt, sampling)[0]
+        prepared = self._checked(as_conversation(prompt) or prompt, sampling, None)[0]
         return Rendered(prepared.text, prepared.tokens, prepared.dropped_messages, prepared.stops)
 
     def count_tokens(self, text: str) -> int:
@@ -171,12 +175,18 @@ class LocalEngine(Engine):
     def close(self) -> None:
         self._stop()
 
-    def _checked(self, prompt: Prompt, sampling: Sampling | None) -> tuple[Prepared, Sampling]:
+    def _look(self, visitor: Visitor | None, image: Image) -> Picture:
+        assert self._scheduler.backend.vision
+        key = visitor, image.digest
+        return self._pictures.get(key) or self._pictures.setdefault(key, self._scheduler.backend.vision.look(image))
+
+    def _checked(self, prompt: Prompt, sampling: Sampling | None, visitor: Visitor | None) -> tuple[Prepared, Sampling]:
         sampling = (sampling or Sampling()).over(self.defaults)
         if isinstance(prompt, Conversation):
+            self.check_pictures(prompt)
             sampling = prompt.held_to_tools(sampling)
         self._prompter.check_tokens(list(sampling.logit_bias), "logit_bias")
-        prepared = self._prompter.prepare(prompt, sampling.max_tokens)
+        prepared = self._prompter.prepare(prompt, sampling.max_tokens, partial(self._look, visitor))
         if sampling.json_schema is not None:
             from .schema_trial import check_schema
 
@@ -185,7 +195,8 @@ class LocalEngine(Engine):
 
     def _request(self, prompt: Prompt, sampling: Sampling | None, visitor: Visitor | None) -> Request:
         started, chat = time.perf_counter(), as_conversation(prompt)
-        prepared, sampling = self._checked(chat or prompt, sampling)
+        visitor = visitor or Visitor()
+        prepared, sampling = self._checked(chat or prompt, sampling, visitor)
         constraint = None
         if sampling.json_schema is not None:
             form = prepared.start.form or self._prompter.traits.reasoning_form
@@ -194,7 +205,7 @@ class LocalEngine(Engine):
             constraint = self._grammars.compile(sampling.json_schema, form, prepared.start.thinking)
         drafter = Drafter(prepared.tokens, self._scheduler.backend.bigrams)
         parser = self._prompter.parser_for(prepared, chat)
-        return Request(prepared, self._prompter, sampling, visitor or Visitor(), constraint, drafter, parser, started)
+        return Request(prepared, self._prompter, sampling, visitor, constraint, drafter, parser, started)
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -217,6 +228,12 @@ class LocalEngine(Engine):
         else:
             with self._stepping:
                 self._scheduler.step()
+
+
+def _why_blind(engine: str, source: "Source | None") -> str:
+    if source and source.has_vision:
+        return f"The {engine} engine can't see pictures. The owner can start this model with --engine transformers."
+    return "This is a text model: it can't see pictures."
 
 
 def _latest(request: Request) -> Reply:

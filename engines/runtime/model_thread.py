@@ -60,6 +60,7 @@ class ModelThread:
         built.set_result(backend)
         if scheduler := self._scheduler.result():
             self._serve(scheduler)
+            scheduler.close()
             for request in scheduler.requests:
                 request.fail(EngineError(CLOSED))
         backend.close()

@@ -10,6 +10,7 @@ import numpy as np
 from ..contract import Visitor
 from ..errors import ChatspaceError
 from ..parsing.parser import Parser
+from ..prompting.pictures import Picture
 from ..prompting.prompter import Prepared, Prompter
 from ..reply import FinishReason, LogprobsSoFar, Reply, TokenLogprob
 from ..sampling import Sampling
@@ -50,6 +51,7 @@ class Request:
         self.public_length = shared_length(self.tokens, prompt.public)
         ends = np.flatnonzero(np.isin(self.tokens, list(prompter.end_tokens))).tolist() if visitor.anonymous else []
         self.message_ends = [*(end + 1 for end in ends), len(self.tokens)]
+        self.new_pictures, self.share_of_picture = len(self.unencoded), 0.0
         self.slot: int | None = None
         self.cached_tokens = self.read_tokens = self.queue_position = 0
         self.finish_reason: FinishReason | None = None
@@ -72,6 +74,10 @@ class Request:
     @property
     def written(self) -> int:
         return len(self.tokens) - len(self.prompt.tokens)
+
+    @property
+    def unencoded(self) -> list[Picture]:
+        return [placed.picture for placed in self.prompt.pictures if placed.picture.features is None]
 
     @property
     def over(self) -> bool:
@@ -133,6 +139,7 @@ class Request:
 
     def publish(self) -> None:
         self._parse()
+        left = len(self.unencoded) if self.new_pictures else 0
         self.reply = Reply(
             self._text.text,
             finish_reason=self.finish_reason,
@@ -140,6 +147,7 @@ class Request:
             completion_tokens=self.written,
             cached_tokens=self.cached_tokens,
             read_tokens=self.read_tokens,
+            picture_progress=1 - (left - self.share_of_picture) / self.new_pictures if left else None,
             queue_position=self.queue_position,
             dropped_messages=self.prompt.dropped_messages,
             drafted_tokens=self._drafted,

@@ -10,14 +10,18 @@ from ..errors import Busy, ChatspaceError, EngineError
 from .backend import Backend, Feed
 from .budget import Budget
 from .drafts import LONGEST_DRAFT
+from .encoding import Encoder
 from .request import Request
 from .slots import Slots
+from .vision import horizons
 
 log = logging.getLogger("chatspace")
 
 PAUSE_SECONDS = 0.2
 """How long a chunk of someone's prompt may hold up the replies that are being written."""
 MOST_PASSED_OVER = 3
+LEAST_PUBLIC_SNAPSHOT = 64
+"""A shorter start that all chats share is quicker to read again than to keep a snapshot for."""
 
 
 def fair_order(requests: Sequence[Request]) -> list[Request]:
@@ -42,7 +46,8 @@ class Scheduler:
         self.backend = backend
         self.requests: list[Request] = []  # the oldest first
         self._slots = Slots(backend, budget)
-        self._drafts = drafts and backend.rewinds_freely
+        self._drafts = drafts and backend.takes_drafts
+        self._encoder = Encoder(backend.vision) if backend.vision else None
         self._order: list[Request] = []
         self._seconds_per_token = PAUSE_SECONDS / 64
         self._passed_over = 0
@@ -57,11 +62,19 @@ class Scheduler:
             self._slots.mind_free_memory()
             running = self._admit()
             running_bytes = sum(map(self._bytes, running))
+            running = self._encode_pictures(running)
             if plan := self._plan(running, running_bytes):
                 self._slots.make_room(running_bytes)
                 with self._failing(plan):
                     self._run(plan)
         self._retire()
+        if not self.requests:
+            self.close()
+
+    def close(self) -> None:
+        """Give up a picture that is half encoded."""
+        if self._encoder:
+            self._encoder.close()
 
     def prepare(self) -> bool:
         """If there is no request, let the back end get a little more ready. True if there is more to do."""
@@ -138,6 +151,14 @@ class Scheduler:
                 request.publish()
         return running
 
+    def _encode_pictures(self, running: list[Request]) -> list[Request]:
+        """Do a slice of that work. Returns the requests that need none."""
+        if not self._encoder:
+            return running
+        ready = [request for request in running if not request.unencoded]
+        self._encoder.advance([request for request in running if request.unencoded], others_wait=bool(ready))
+        return ready
+
     def _uncached(self, request: Request) -> int:
         if request.slot is not None:
             return len(request.tokens) - self._slots.length(request.slot)
@@ -155,7 +176,9 @@ class Scheduler:
                 assert request.slot is not None
                 room = request.limit - len(request.tokens) - 1 if self._drafts else 0
                 draft = request.drafter.draft(room, self.backend.draft_cost, len(decoding))
-                plan[request] = Feed(request.slot, [request.tokens[-1], *draft], 1 + len(draft))
+                plan[request] = Feed(
+                    request.slot, [request.tokens[-1], *draft], 1 + len(draft), request.prompt.pictures
+                )
         if prefilling:
             plan |= self._prefill(prefilling, running, running_bytes, bool(plan))
         return plan
@@ -187,9 +210,17 @@ class Scheduler:
         assert request.slot is not None
         start = self._slots.length(request.slot)
         end = min(start + room, len(request.tokens))
-        if not self.backend.rewinds_freely and start < request.prompt.settled:
-            end = min(end, request.prompt.settled)
-        return Feed(request.slot, request.tokens[start:end], int(end == len(request.tokens)))
+        end = min([end, *(point for point in self._snapshot_points(request) if start < point)])
+        if pictures := request.prompt.pictures:
+            end = max(end, int(horizons(pictures, end - 1, 1)[0]))
+        return Feed(request.slot, request.tokens[start:end], int(end == len(request.tokens)), pictures)
+
+    def _snapshot_points(self, request: Request) -> list[int]:
+        """Where later requests are likely to leave this one: other chats, and this chat's next turn."""
+        if self.backend.rewinds_freely:
+            return []
+        public = [request.public_length] if request.public_length >= LEAST_PUBLIC_SNAPSHOT else []
+        return [*public, request.prompt.settled]
 
     def _run(self, plan: dict[Request, Feed]) -> None:
         started = time.perf_counter()
@@ -198,11 +229,11 @@ class Scheduler:
         if read >= self.backend.smallest_chunk:
             self._seconds_per_token = (time.perf_counter() - started) / read
         row = 0
-        for request, (slot, tokens, wanted) in plan.items():
+        for request, (slot, tokens, wanted, _) in plan.items():
             self._slots.extend(slot, tokens)
             length = self._slots.length(slot)
             request.read_tokens = max(request.read_tokens, min(length, len(request.prompt.tokens)))
-            if not self.backend.rewinds_freely and length == request.prompt.settled:
+            if length in self._snapshot_points(request):
                 self.backend.snapshot(slot)
             if wanted:
                 draft = tokens[len(tokens) - wanted + 1 :]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..contract import Visitor
+from ..prompting.pictures import Placed
 from ..system.machine import free_memory
 from .backend import Backend
 from .budget import RESERVE_BYTES, RESTING_AFTER_SECONDS, Budget
@@ -19,7 +20,16 @@ class Slot:
     settled: int
     """The length of the chat it was filled for. What lies beyond is one reply, which a retry may overwrite."""
     message_ends: list[int]
+    pictures: Sequence[Placed]
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
+
+
+def _before_other_pictures(length: int, slot: Slot, request: Request) -> int:
+    """Two pictures may have the same tokens. One counts only if it is the same, and all there."""
+    for placed in request.prompt.pictures:
+        if placed.start < length and (placed.end > length or placed not in slot.pictures):
+            return placed.start
+    return length
 
 
 class Slots:
@@ -53,7 +63,9 @@ class Slots:
             if not self._free:
                 self.discard(next(slot for slot in self._idle if slot != source))
             request.slot = slot = self._free.pop()
-            self._slots[slot] = Slot(request.visitor, request.prompt.settled, request.message_ends)
+            self._slots[slot] = Slot(
+                request.visitor, request.prompt.settled, request.message_ends, request.prompt.pictures
+            )
             fits = length and self.make_room(running_bytes, spare=source)
             copied = self._backend.copy(source, slot, length) if fits else 0
             self.extend(slot, request.tokens[:copied])
@@ -63,6 +75,7 @@ class Slots:
         request.slot = source
         self._idle_bytes -= self._idle.pop(source)[0]
         self._slots[source].settled, self._slots[source].message_ends = request.prompt.settled, request.message_ends
+        self._slots[source].pictures = request.prompt.pictures
         self.rewind(source, length)
 
     def best_source(self, request: Request) -> tuple[int, int]:
@@ -74,7 +87,7 @@ class Slots:
             preferred = own and number in self._idle
             if not most or (most, preferred) <= best[:2]:
                 continue
-            length = shared_length(slot.tokens, request.tokens)
+            length = _before_other_pictures(shared_length(slot.tokens, request.tokens), slot, request)
             if own and request.visitor.anonymous:
                 length = max([min(length, request.public_length), *(end for end in slot.message_ends if end <= length)])
             if length:

@@ -16,6 +16,9 @@ from .disk_cache import SEAL, cached_folder, digest, stamp
 from .hub import fetch
 from .source import Source
 
+CARRIED_OVER = ("generation_config.json", "preprocessor_config.json", "processor_config.json", "chat_template.json")
+"""From the adapter's folder if it has them, else from the base's."""
+
 
 def with_adapter_merged(source: Source, options: EngineOptions, report: Report) -> Source:
     config = source.read_json("adapter_config.json")
@@ -60,7 +63,7 @@ def merge(adapter: Source, base: Source, folder: Path, trust_remote_code: bool) 
     import torch
     import transformers
 
-    from .checkpoints import explained, open_tokenizer
+    from .checkpoints import explained, open_tokenizer, read_config
 
     with explained(adapter):
         tokenizer = open_tokenizer(adapter, trust_remote_code)
@@ -68,7 +71,8 @@ def merge(adapter: Source, base: Source, folder: Path, trust_remote_code: bool) 
         # In 16 bits, part of a small change is rounded away. So that is only for a model too big for 32.
         roomy = 4 * base.weight_bytes < free_memory()
         saved = peft.load_peft_weights(str(adapter.folder), device="cpu")
-        multimodal = any(".language_model." in name for name in saved)
+        text_alone = type(read_config(base, trust_remote_code)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        multimodal = any(".language_model." in name for name in saved) or (base.has_vision and not text_alone)
         auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
         model = auto.from_pretrained(
             base.folder, dtype=torch.float32 if roomy else "auto", trust_remote_code=trust_remote_code
@@ -94,8 +98,8 @@ def merge(adapter: Source, base: Source, folder: Path, trust_remote_code: bool) 
         model.generation_config = transformers.GenerationConfig()  # saving one checks it, and many don't pass
         model.save_pretrained(folder)
     for part in (base, adapter):
-        if "generation_config.json" in part.files:
-            shutil.copyfile(part.folder / "generation_config.json", folder / "generation_config.json")
+        for name in set(CARRIED_OVER) & set(part.files):
+            shutil.copyfile(part.folder / name, folder / name)
 
 
 def _embedding_rows(ends: Mapping[str, Any], adapter: Source, rows: int, tokens: int) -> int:

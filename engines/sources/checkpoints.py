@@ -35,6 +35,20 @@ def read_config(source: Source, trust_remote_code: bool = False) -> Any:
         return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
 
 
+def model_class(config: Any) -> Any:
+    """The class that loads all of a checkpoint, its vision tower too."""
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def longest_context(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # beyond this its positions change, and the cache would be wrong
+        return int(rope["original_max_position_embeddings"])
+    return getattr(config, "max_position_embeddings", None)
+
+
 def open_tokenizer(source: Source, trust_remote_code: bool = False) -> Any:
     """A template that lies beside the weights wins over that of a borrowed tokenizer."""
     with explained(source):
@@ -50,8 +64,9 @@ def open_tokenizer(source: Source, trust_remote_code: bool = False) -> Any:
         )
         if "chat_template.jinja" in source.files:
             tokenizer.chat_template = read_text(source.folder / "chat_template.jinja")
-    # Multimodal checkpoints often keep their template with the processor.
-    tokenizer.chat_template = tokenizer.chat_template or source.read_json("chat_template.json").get("chat_template")
+    # Multimodal checkpoints often keep their template with the processor, and only that one may know of pictures.
+    if not tokenizer.chat_template or (source.has_vision and "image" not in str(tokenizer.chat_template)):
+        tokenizer.chat_template = source.read_json("chat_template.json").get("chat_template", tokenizer.chat_template)
     return tokenizer
 
 

@@ -1,5 +1,6 @@
 """Folders that take a while to make and are kept for the next start: packed weights, merged adapters."""
 
+import ast
 import atexit
 import hashlib
 import json
@@ -22,6 +23,20 @@ SEAL = "checksums.json"
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def digest_of_code(files: Iterable[Path]) -> str:
+    """Of what Python files do: comments, docstrings and layout don't count."""
+    trees = [ast.parse(file.read_bytes()) for file in sorted(files)]
+    for tree in trees:
+        for node in [tree, *tree.body]:
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                node.body = [line for line in node.body if not _is_docstring(line)]
+    return digest(list(map(ast.dump, trees)))
+
+
+def _is_docstring(line: ast.stmt) -> bool:
+    return isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
 
 
 def stamp(files: Iterable[Path]) -> list[tuple[str, int, int]]:

@@ -18,7 +18,15 @@ from ..errors import LoadError
 from ..options import EngineOptions, Report
 from ..system.machine import has_gpu, require_memory
 from ..text_files import typed_path
-from .model_files import all_shards, choose_files, find_checkpoint, gguf_models, has_tokenizer, inside, small_files
+from .model_files import (
+    choose_files,
+    find_checkpoint,
+    gguf_files,
+    gguf_models,
+    has_tokenizer,
+    inside,
+    small_files,
+)
 from .names import ModelName, split_name
 from .source import Source
 
@@ -63,7 +71,9 @@ def fetch(model: str, revision: str | None, options: EngineOptions, report: Repo
     if (path := _local(model)) and path.is_file():
         if path.suffix.lower() != ".gguf":
             raise LoadError(f"{model} is not a GGUF file: give --model the model's folder instead.")
-        return _whole(Source(model, path.parent, tuple(all_shards(path.name))))
+        return _whole(
+            Source(model, path.parent, tuple(gguf_files(path.name, [file.name for file in path.parent.glob("*")])))
+        )
     if path or (path := _local(folder)):
         name = ModelName(model, None if _local(model) else quant)
         return select(model, name, _listing(path), options, weights).source(model, path)

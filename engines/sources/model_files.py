@@ -17,7 +17,7 @@ WEIGHTS = (
     r"pytorch_model(-\d+-of-\d+)?\.bin",
 )
 SMALL_FILES = re.compile(
-    r"((adapter_|generation_|tokenizer_|quantize_)?config|tokenizer|special_tokens_map|added_tokens|vocab|tekken"
+    r"((adapter_|generation_|tokenizer_|quantize_|(video_pre|pre)?processor_)?config|tokenizer|special_tokens_map|added_tokens|vocab|tekken"
     r"|chat_template|.*\.index)\.json|(merges|vocab)\.txt|[^/]*\.(model|tiktoken|jinja)|additional_chat_templates/.*"
 )
 
@@ -82,12 +82,30 @@ def gguf_models(files: Collection[str]) -> list[str]:
     return sorted({all_shards(name)[0] for name in models})
 
 
+def is_mmproj(name: str) -> bool:
+    return bool(re.search(r"mmproj[^/]*\.gguf$", name, re.IGNORECASE))
+
+
+def _stem(name: str) -> str:
+    """A GGUF file's name, without what differs between the files of one model."""
+    words = re.split(r"[-.]", SHARD.sub("", PurePosixPath(name).name).lower())
+    return "-".join(word for word in words if not re.fullmatch(r"gguf|mmproj|model|ud|b?fp?\d+|[it]?q\d\w*", word))
+
+
+def gguf_files(first: str, files: Collection[str]) -> list[str]:
+    """A GGUF model's shards, and then its mmproj file: one named after it, or a nameless one that can't be another's."""
+    stems = {_stem(first), ""} if len(set(map(_stem, gguf_models(files)))) == 1 else {_stem(first)}
+    towers = [name for name in files if is_mmproj(name) and _stem(name) in stems]
+    best_first = sorted(towers, key=lambda name: ("q8" not in name.lower(), "16" not in name, name))
+    return all_shards(first) + best_first[:1]
+
+
 def choose_files(model: str, files: Collection[str], wanted: str | None, *, gguf: bool, code: bool) -> list[str]:
     """The files to fetch. `wanted` is a GGUF file or a quantisation; `gguf` prefers that format."""
     ggufs, weights = gguf_models(files), weight_files(files)
     has_config = "config.json" in files or "adapter_config.json" in files
     if wanted or (ggufs and (gguf or not (weights and has_config))):
-        return all_shards(_choose_gguf(model, files, ggufs, wanted))
+        return gguf_files(_choose_gguf(model, files, ggufs, wanted), files)
     if not weights or not has_config:
         missing = "weights (safetensors or GGUF)" if not weights else "config.json"
         raise LoadError(f"{model} holds no {missing}: name a model's own repo or folder with --model.")

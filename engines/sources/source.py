@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import InvalidRequest, LoadError
 from ..sampling import Sampling
 from .disk_cache import checksum, digest
-from .model_files import has_tokenizer
+from .model_files import has_tokenizer, is_mmproj
 
 log = logging.getLogger("chatspace")
 
@@ -29,8 +29,17 @@ class Source:
         return self.folder / self.files[0] if self.files[0].lower().endswith(".gguf") else None
 
     @property
+    def mmproj(self) -> Path | None:
+        """A GGUF model's vision tower."""
+        return self.folder / self.files[-1] if self.gguf and is_mmproj(self.files[-1]) else None
+
+    @property
     def is_adapter(self) -> bool:
         return self.files[0].startswith("adapter_model")
+
+    @property
+    def has_vision(self) -> bool:
+        return "vision_config" in self.read_json("config.json")
 
     @property
     def weights(self) -> list[Path]:

@@ -27,13 +27,12 @@ RUNS_HERE = [
 
 def check_this_tile(name, model):
     """Runs in a process of its own."""
-    from numba import njit
-
     import chatspace
+    from engines.backends.fastcpu.compiling import compile_in_background
     from engines.backends.fastcpu.kernels import tile
 
     assert name == tile.TILE.name
-    multiply = njit(lambda a, columns, sums, totals: tile.multiply(a, columns, sums, columns, totals))
+    compiled = compile_in_background(list(tile.MULTIPLY)).result()
     rng = np.random.default_rng(0)
     for dtype, peak, zero in [(np.int8, 127, tile.ZERO), (np.uint8, 127, 0), (np.int16, 2047, 0)]:
         for rows, width in [(rows, 64) for rows in range(1, 15)] + [(5, 128), (7, 64 * 5), (tile.FEW_ROWS, 68)]:
@@ -42,9 +41,11 @@ def check_this_tile(name, model):
             a = abs(a) if dtype == np.uint8 else a
             columns = w.astype(dtype).view(np.int32).T.copy()
             sums, totals = np.full((rows + 1, 64), 7, np.int32), -zero * w.sum(1, dtype=np.int32)
-            multiply((a + zero).astype(dtype), columns.ctypes.data, sums, totals.ctypes.data if zero else 0)
+            given, multiply = (a + zero).astype(dtype), compiled[f"multiply{8 * np.dtype(dtype).itemsize}"].ctypes
+            offsets = totals.ctypes.data if zero else 0
+            multiply(given.ctypes.data, rows, given.strides[0], columns.ctypes.data, sums.ctypes.data, 0, offsets)
             assert np.array_equal(sums[:rows], a @ w.T) and (sums[rows] == 7).all()
-    engine = chatspace.load(model, "fastcpu")  # which checks the whole forward pass against float32
+    engine = chatspace.load(model, "fastcpu")
     assert "Paris" in engine.generate("The capital of France is", chatspace.Sampling(temperature=0, max_tokens=3))
 
 

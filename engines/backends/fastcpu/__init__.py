@@ -1,1 +1,1 @@
-"""Our own CPU engine: a forward pass for Llama-shaped models, written in Python and compiled by Numba."""
+"""Our own CPU engine: a table of operations, written in Python and compiled by Numba."""

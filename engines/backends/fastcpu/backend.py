@@ -1,94 +1,78 @@
-"""fastcpu as a back end: packs a model the first time, checks itself against float32, and runs steps."""
+"""fastcpu as a back end."""
 
 import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from ...errors import UnsupportedModel
+from ...errors import LoadError
 from ...options import EngineOptions, Report
 from ...prompting.vocabulary import read_vocabulary
 from ...runtime.backend import Backend, Feed, Logits
-from ...runtime.drafts import DraftCost
-from ...runtime.sampler import log_total
-from ...sources.disk_cache import cached_folder, digest, stamp
+from ...runtime.drafts import Bigrams, DraftCost
 from ...sources.source import Source
 from ...system.machine import require_memory, usable_cores
-from ...system.subprocesses import run_in_subprocess
 from .bigrams import find_bigrams
-from .compiling import BUILD, SOURCES, compile_in_background
-from .kernels.cache import PAGE
+from .kernels.team import Team
 from .kernels.tile import TILE
-from .runner import Runner, read_metadata
+from .packed import packed_folder
+from .runner import Runner
 
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-LARGEST_KL = 0.01
-
-
-def mean_kl(reference: Logits, logits: Logits) -> float:
-    """The mean KL divergence of each row of `logits` from the same row of `reference`."""
-    divergences = []
-    for row, ours in zip(reference, logits, strict=True):
-        exact = row.astype(np.float32)
-        p, q = exact - log_total(exact), ours - log_total(ours)
-        divergences.append((np.exp(p) * (p - q)).sum())
-    return float(np.mean(divergences))
-
-
-def packed_folder(source: Source, report: Report) -> Path:
-    config = source.read_json("config.json")
-    if config.get("model_type") not in ARCHITECTURES:
-        raise UnsupportedModel(f"fastcpu doesn't run the {config.get('model_type')} architecture")
-    if "quantization_config" in config or "quantization" in config:
-        raise UnsupportedModel("fastcpu doesn't read quantised checkpoints")
-    if any(file.suffix != ".safetensors" for file in source.weights):
-        raise UnsupportedModel("fastcpu only reads safetensors")
-    compile_in_background()
-
-    def make(folder: Path) -> None:
-        report("Packing the model and compiling for this CPU (the first start only)")
-        try:
-            run_in_subprocess(f"{__package__}.packing:pack", source, folder, doing="Packing the model")
-        except UnsupportedModel as error:
-            (folder / "refused.txt").write_text(str(error), encoding="utf-8")
-
-    version = digest(SOURCES, stamp(source.paths))
-    folder = cached_folder(f"packed/{digest(source.folder)}", version, make)
-    if (folder / "refused.txt").exists():
-        raise UnsupportedModel((folder / "refused.txt").read_text(encoding="utf-8"))
-    return folder
+ROW_COST = 0.06 if TILE.lanes == 16 else 0.15
+"""What one more token adds to a step."""
+RECURRENT_ROW_COST = 1.7 * ROW_COST
+"""A draft that is right is read twice."""
+EXPERTS_ROW_COST = 0.4
+"""Another token mostly needs other experts' weights."""
 
 
 class FastCpuBackend(Backend):
     max_running = 64
     chunk_tokens = 192
-    draft_cost = DraftCost(0.06 if TILE.lanes == 16 else 0.15)
 
     def __init__(self, source: Source, options: EngineOptions, report: Report) -> None:
         folder = packed_folder(source, report)
-        verdict, metadata = folder / f"verdict-{BUILD}.json", read_metadata(folder)
-        if (divergence := _recall(verdict)) is not None:
-            _require_accuracy(divergence)
+        metadata = json.loads((folder / "model.json").read_bytes())
         require_memory((folder / "weights.bin").stat().st_size, source.name)
         self.vocabulary = read_vocabulary(metadata["tokenizer"])
         self.context = options.context_for(metadata["longest"])
-        self.precision = f"int8, {TILE.name}"
-        threads = options.threads or usable_cores()
-        self._runner = Runner(folder, metadata, self.max_slots, max(self.context, len(metadata["sample"])), threads)
-        self.vocab_size = self._runner.shape.vocab
+        self._team = Team(options.threads or usable_cores())
         try:
-            if divergence is None:
-                logits = self.step([Feed(0, metadata["sample"], len(metadata["sample"]))])
-                self.rewind(0, 0)
-                _require_accuracy(_note(verdict, mean_kl(np.load(folder / "reference.npy"), logits)))
+            self._runner = Runner(folder, self.max_slots, self.context, self._team)
+            program = self._runner.program
+            self.vocab_size, self.rewinds_freely = program.output_width, not program.state_bytes
+            widened = f" with {len(program.widened)} matrices in int16" if program.widened else ""
+            self.precision = f"int8{widened}, {TILE.name}"
+            cost = ROW_COST if self.rewinds_freely else RECURRENT_ROW_COST
+            self.draft_cost = DraftCost(EXPERTS_ROW_COST if program.experts else cost)
             if options.drafts:
-                self.bigrams = _recall(path := folder / "bigrams.json") or _note(path, find_bigrams(self))
+                self.bigrams = self._known_bigrams(folder / "bigrams.json")
+            if source.has_vision:
+                self._open_vision(source, folder, report)
         except BaseException:
-            self.close()
+            self._team.close()
             raise
+
+    def _known_bigrams(self, path: Path) -> Bigrams:
+        with contextlib.suppress(OSError, ValueError):
+            return list(json.loads(path.read_bytes()))
+        bigrams = find_bigrams(self)
+        with contextlib.suppress(OSError):  # on a full or read-only disk, they are found again at the next start
+            path.write_text(json.dumps(bigrams))
+        return bigrams
+
+    def _open_vision(self, source: Source, folder: Path, report: Report) -> None:
+        from .vision import FastCpuVision
+
+        report("Loading the model's eyes")
+        try:
+            self.vision = FastCpuVision(source, self.vocabulary, self._runner.program, folder / "tower", self._team)
+        except LoadError as error:
+            self.why_no_pictures = str(error)
+
+    @property
+    def takes_drafts(self) -> bool:
+        return True
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
         return self._runner.run(feeds)
@@ -97,12 +81,14 @@ class FastCpuBackend(Backend):
         return self._runner.rewind(slot, length)
 
     def memory(self, length: int) -> int:
-        return -(-length // PAGE) * self._runner.page_bytes
+        return self._runner.memory(length)
 
     def copy(self, source: int, target: int, length: int) -> int:
-        self._runner.pages.copy(source, target, length)
-        self._runner.lengths[target] = length
-        return length
+        return self._runner.copy(source, target, length)
+
+    def snapshot(self, slot: int) -> None:
+        if self._runner.states:
+            self._runner.states.snapshot(slot)
 
     def prepare(self, spare_bytes: int) -> bool:
         return self._runner.pages.prepare(spare_bytes)
@@ -111,24 +97,6 @@ class FastCpuBackend(Backend):
         self._runner.pages.release()
 
     def close(self) -> None:
-        self._runner.close()
+        self._team.close()
         del self._runner
-
-
-def _recall(path: Path) -> Any:
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
-
-
-def _note(path: Path, finding: Any) -> Any:
-    """On a full or read-only disk, it is found again at the next start."""
-    with contextlib.suppress(OSError):
-        path.write_text(json.dumps(finding))
-    return finding
-
-
-def _require_accuracy(divergence: float) -> None:
-    if not divergence <= LARGEST_KL:
-        raise UnsupportedModel(
-            f"fastcpu isn't accurate enough on this model (KL {divergence:.3f} from float32, above {LARGEST_KL})"
-        )
+        self.vision = None

@@ -25,8 +25,7 @@ def find_bigrams(backend: Backend) -> Bigrams:
         tokens = range(len(bigrams), min(len(bigrams) + AT_ONCE, end))
         for slot, logits in enumerate(backend.step([Feed(s, [*unread, token], 1) for s, token in enumerate(tokens)])):
             bigrams.append((int(logits.argmax()), round(math.exp(logits.max() - log_total(logits)), 3)))
-            backend.rewind(slot, len(lead_in))
-        unread = []
+            unread = lead_in[backend.rewind(slot, len(lead_in)) :]  # a recurrent state goes back to nothing
     for slot in range(AT_ONCE):
         backend.rewind(slot, 0)
     return bigrams

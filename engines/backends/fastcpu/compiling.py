@@ -1,9 +1,9 @@
-"""Compiling the forward pass once per CPU and per version of the kernels."""
+"""Compiling each operation when a model first needs it: once per CPU and per version of the kernels."""
 
 import atexit
-import contextlib
 import logging
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
@@ -14,58 +14,62 @@ from filelock import FileLock
 from numba import types
 from numba.core import event
 
-from ...sources.disk_cache import SEAL, digest, is_intact, seal, writable_folder
-from .kernels.forward import Model, Scratch, Step, forward
-from .kernels.tile import TARGET
+from ...sources.disk_cache import SEAL, digest, digest_of_code, is_intact, seal, writable_folder
+from .kernels.forward import OPERATIONS, PHASE, forward
+from .kernels.records import SCRATCH, STEP, record_type
+from .kernels.tile import MULTIPLY, TARGET
 from .kernels.vectors import KERNEL
-from .shape import Shape
+from .program import KINDS
 
-SOURCES = digest([path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))])
-BUILD = digest(SOURCES, TARGET, numba.__version__, __name__)
+KERNELS = digest_of_code(Path(__file__).parent.glob("kernels/*.py"))
+BUILD = digest(KERNELS, TARGET, numba.__version__, __name__)
 """Numba's own cache doesn't notice a change to a function in another file, so each build has its own folder."""
 
 log = logging.getLogger("chatspace")
 
+COMMON = ("forward", "multiply8", "Round", "Project", "Remember", "Attend")
+"""What every model needs."""
 THREAD = "chatspace-compile"
 _lock, _exiting = threading.Lock(), threading.Event()
 
 
-def _arrays(*kinds: tuple[Any, int]) -> list[Any]:
-    return [types.Array(dtype, dimensions, "C") for dtype, dimensions in kinds]
+def _compile_forward(cached: bool) -> Any:
+    phases, step, scratch = (numba.from_dtype(kind)[::1] for kind in (PHASE, STEP, SCRATCH))
+    i8 = types.int64
+    signature = (i8, i8[:, ::1], types.UniTuple(i8, 2), phases, i8[::1], i8, step, scratch)
+    return numba.njit([signature], **KERNEL, cache=cached)(forward)
 
 
-def _signature() -> Any:
-    f4, i1, i4, i8 = types.float32, types.int8, types.int32, types.int64
-    model = [*_arrays((i8, 2), (f4, 3), (i8, 2), (f4, 2)), types.float64]
-    step = _arrays((i8, 2), (i8, 2), (i8, 1), (i8, 2), *[(f4, 2)] * 5, (i1, 1), (f4, 1))
-    scratch = _arrays((f4, 2), (i4, 3), (i1, 3), (f4, 2), (f4, 3), (types.uint8, 3), *[(f4, 3)] * 3)
-    shape = types.NamedUniTuple(i8, len(Shape._fields), Shape)
-    tuples = map(types.NamedTuple, (model, step, scratch), (Model, Step, Scratch))
-    return (i8, *_arrays((i8, 2)), types.UniTuple(i8, 2), shape, *tuples)
+def _compile_function(name: str, cached: bool) -> Any:
+    if name == "forward":
+        return _compile_forward(cached)
+    if name in MULTIPLY:
+        function, arguments = MULTIPLY[name], [types.int64] * 7
+    else:
+        own, step, scratch = map(numba.from_dtype, (record_type(KINDS[name]), STEP, SCRATCH))
+        function, arguments = OPERATIONS[KINDS[name]], [own, step, types.int64, types.int64, scratch]
+    return numba.cfunc(types.void(*arguments), **KERNEL | {"no_cfunc_wrapper": False}, cache=cached)(function)
 
 
 @cache
-def _compile() -> Any:
-    folder = writable_folder(f"kernels/{BUILD}")
+def _compile(name: str) -> Any:
+    folder = writable_folder(f"kernels/{BUILD}/{name}")
     usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
-        compiled = numba.njit(**KERNEL, cache=True)(forward)
+        with FileLock(folder / "lock").acquire(cancel_check=_exiting.is_set):
+            if not is_intact(folder):  # Numba would crash on a damaged file, or run it
+                if (folder / SEAL).exists():
+                    log.warning("The kernels in %s are damaged: compiling them again.", folder)
+                for saved in folder.rglob("*.nb[ic]"):
+                    saved.unlink()
+            compiled = _compile_function(name, cached=True)
+            if not is_intact(folder):
+                seal(folder)
+            return compiled
+    except OSError:  # a full disk only loses the saved copy
+        return _compile_function(name, cached=False)
     finally:
         numba.config.CACHE_DIR = usual
-    # A full disk only loses the saved copy.
-    with contextlib.suppress(OSError), FileLock(folder / "lock").acquire(cancel_check=_exiting.is_set):
-        intact = is_intact(folder)
-        if not intact:  # Numba would crash on a damaged file, or run it
-            if (folder / SEAL).exists():
-                log.warning("The kernels in %s are damaged: compiling them again.", folder)
-            for saved in folder.rglob("*.nb[ic]"):
-                saved.unlink()
-        compiled.compile(_signature())
-        if not intact or compiled.stats.cache_misses:
-            seal(folder)
-    compiled.compile(_signature())
-    compiled.disable_compile()
-    return compiled
 
 
 class _UntilExit(event.Listener):
@@ -86,15 +90,14 @@ def _stop() -> None:
             thread.join()
 
 
-def compile_in_background() -> "Future[Any]":
-    """Gives the compiled forward pass."""
-    compiled, until_exit = Future[Any](), _UntilExit()
+def compile_in_background(names: Sequence[str] = COMMON) -> "Future[dict[str, Any]]":
+    compiled, until_exit = Future[dict[str, Any]](), _UntilExit()
 
     def work() -> None:
         try:
             with _lock, event.install_listener("numba:run_pass", until_exit):
                 until_exit.on_start()
-                compiled.set_result(_compile())
+                compiled.set_result({name: _compile(name) for name in names})
         except BaseException as error:
             compiled.set_exception(error)
 

@@ -34,11 +34,16 @@ class Pages:
     """Each slot's pages. The pool grows with use and shrinks while idle. A page that is freed is the next to be used."""
 
     def __init__(self, slots: int, context: int, page_bytes: int) -> None:
-        self.addresses = np.zeros((slots, -(-context // PAGE)), np.int64)
+        self._addresses = np.zeros((slots, -(-context // PAGE)), np.int64)
+        self._first_list = self._addresses.ctypes.data
         self._page_bytes = page_bytes
         self._held: list[list[Any]] = [[] for _ in range(slots)]
         self._free: list[Any] = []
         self._untouched: list[Any] = []
+
+    def list_address(self, slot: int) -> int:
+        """Where the kernels find the addresses of the slot's pages."""
+        return int(self._first_list + slot * self._addresses.strides[0])
 
     def resize(self, slot: int, length: int) -> None:
         held, count = self._held[slot], -(-length // PAGE)
@@ -46,7 +51,7 @@ class Pages:
             self._free.append(held.pop())
         while len(held) < count:
             held.append(self._free.pop() if self._free else self._new_page())
-            self.addresses[slot, len(held) - 1] = held[-1].ctypes.data
+            self._addresses[slot, len(held) - 1] = held[-1].ctypes.data
 
     def prepare(self, spare_bytes: int) -> bool:
         """Get one more page ready if there are too few, or give one back if there are too many."""

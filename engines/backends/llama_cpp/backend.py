@@ -2,8 +2,9 @@
 
 import ctypes
 from collections import deque
-from collections.abc import Sequence
-from itertools import chain, count
+from collections.abc import Iterator, Sequence
+from itertools import chain, count, groupby
+from pathlib import Path
 from typing import Any
 
 import llama_cpp as llama
@@ -11,12 +12,14 @@ import numpy as np
 
 from ...errors import LoadError
 from ...options import EngineOptions, Report
+from ...prompting.pictures import Placed
 from ...runtime.backend import Feed, Logits
 from ...runtime.drafts import LONGEST_DRAFT, DraftCost
 from ...runtime.snapshots import SnapshotBackend
+from ...runtime.vision import overlaps, rope_positions
 from ...sources.source import Source
 from ...system.machine import free_memory, require_memory, usable_cores
-from .batches import Gathering, Row, even_batches
+from .batches import Gathering, Row, TileRow, even_batches
 from .metadata import Model, file_type, metadata
 
 FULL_CHATS = 2
@@ -71,7 +74,24 @@ class LlamaCppBackend(SnapshotBackend):
         self.rewinds_freely = not (llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model))
         if not self.rewinds_freely:  # each sequence has a state of its own from the start
             self.max_slots, self.max_running = 12, 8
+        self._pictures: dict[int, Sequence[Placed]] = {}
         self._open_context(options)
+        if source.mmproj:
+            self._open_vision(source.mmproj, options)
+        else:
+            self.why_no_pictures = "This model can't see pictures: its GGUF file has no mmproj file beside it."
+
+    def _open_vision(self, path: Path, options: EngineOptions) -> None:
+        try:
+            from .vision import LlamaCppVision, mtmd
+
+            mtmd.mtmd_helper_log_set(_listen, ctypes.c_void_p())
+            threads = options.threads or usable_cores()
+            self.vision = LlamaCppVision(path, self._model, self.vocabulary, threads, self._on_gpu)
+        except LoadError as error:
+            self.why_no_pictures = str(error)
+        except (OSError, RuntimeError):
+            self.why_no_pictures = "This model can't see pictures, since llama-cpp-python was built without mtmd."
 
     def _open_context(self, options: EngineOptions) -> None:
         model = self._model.pointer
@@ -96,15 +116,9 @@ class LlamaCppBackend(SnapshotBackend):
 
     def _forward(self, feeds: Sequence[Feed]) -> Logits:
         outputs = count()
-        runs = [
-            [
-                Row(slot, self.lengths[slot] + at, token, next(outputs) if at >= len(tokens) - wanted else None)
-                for at, token in enumerate(tokens)
-            ]
-            for slot, tokens, wanted in feeds
-        ]
+        runs = [self._rows(feed, outputs) for feed in feeds]
         logits = np.empty((next(outputs), self.vocab_size), np.float32)
-        for rows in [list(chain(*runs))] if self._on_gpu else even_batches(runs):
+        for rows in self._batches(runs):
             fillers = self._fillers(rows)
             try:
                 self._decode([*rows, *fillers])
@@ -117,12 +131,37 @@ class LlamaCppBackend(SnapshotBackend):
                     logits[row.output] = np.ctypeslib.as_array(found, (self.vocab_size,))
         return logits
 
+    def _rows(self, feed: Feed, outputs: Iterator[int]) -> list[Row]:
+        start, size = self.lengths[feed.slot], len(feed.tokens)
+        self._pictures[feed.slot], axes = feed.pictures, rope_positions(feed.pictures, start, size).T
+        rows = [
+            Row(feed.slot, position, token, next(outputs) if at >= size - feed.wanted else None)
+            for at, (position, token) in enumerate(zip(axes[:, 0].tolist(), feed.tokens, strict=True))
+        ]
+        for features, in_picture, in_feed in overlaps(feed.pictures, start, size):
+            tiles, embeddings = features.inputs["tiles"], features.inputs["embeddings"]
+            for own, at in enumerate(range(size)[in_feed], in_picture.start):
+                if tiles[own]:
+                    tile = TileRow(tiles[own], embeddings[own], axes[at], bool(features.horizons[own]))
+                    rows[at] = rows[at]._replace(tile=tile)
+        return rows
+
+    def _batches(self, runs: list[list[Row]]) -> Iterator[Sequence[Row]]:
+        texts = []
+        for run in runs:
+            if any(row.tile for row in run):
+                yield from (list(rows) for _, rows in groupby(run, lambda row: row.tile and row.tile.number))
+            else:
+                texts.append(run)
+        if texts:
+            yield from [list(chain(*texts))] if self._on_gpu else even_batches(texts)
+
     def holds_back_decoding(self, written: Sequence[int], uncached: Sequence[int]) -> bool:
         return self._gathering.holds_back(written, uncached)
 
     def _fillers(self, rows: Sequence[Row]) -> list[Row]:
         missing, one_each = -len(rows) % ROWS_PER_TILE, len({row.slot for row in rows}) == len(rows)
-        if missing > MOST_FILLERS or not one_each or self._on_gpu or not self.rewinds_freely:
+        if missing > MOST_FILLERS or not one_each or rows[0].tile or self._on_gpu or not self.rewinds_freely:
             return []
         return [Row(self.max_slots + spare, 0, 0, 0) for spare in range(missing)]
 
@@ -132,13 +171,29 @@ class LlamaCppBackend(SnapshotBackend):
             batch.token[at], batch.pos[at], batch.logits[at] = row.token, row.position, row.output is not None
             batch.n_seq_id[at], batch.seq_id[at][0] = 1, row.slot
         batch.n_tokens = len(rows)
-        if status := llama.llama_decode(self._context, batch):
+        tiles = [row.tile for row in rows if row.tile]
+        if status := self._decode_tile(tiles) if tiles else llama.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}: {_complaint()}")
 
+    def _decode_tile(self, rows: Sequence[TileRow]) -> int:
+        """The batch is filled, but has embeddings in place of its tokens, and four axes of positions."""
+        embeddings = np.array([row.embedding for row in rows], np.float32)
+        positions = np.array([(*row.axes, 0) for row in rows], np.int32).T.copy()
+        batch = llama.llama_batch.from_buffer_copy(self._batch)
+        batch.token, batch.embd = None, embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        batch.pos = positions.ctypes.data_as(ctypes.POINTER(llama.llama_pos))
+        llama.llama_set_causal_attn(self._context, not rows[0].sees_ahead)
+        try:
+            return int(llama.llama_decode(self._context, batch))
+        finally:
+            llama.llama_set_causal_attn(self._context, True)
+
     def _trim(self, slot: int, length: int) -> None:
-        llama.llama_memory_seq_rm(self._memory, slot, length or -1, -1)
+        pictures = self._pictures.get(slot, ()) if length else self._pictures.pop(slot, ())
+        llama.llama_memory_seq_rm(self._memory, slot, int(rope_positions(pictures, length, 1)[0, 0]) or -1, -1)
 
     def _clone(self, source: int, target: int) -> None:
+        self._pictures[target] = self._pictures.get(source, ())
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
     def _save(self, slot: int) -> Any:
@@ -156,3 +211,4 @@ class LlamaCppBackend(SnapshotBackend):
     def close(self) -> None:
         llama.llama_batch_free(self._batch)
         llama.llama_free(self._context)
+        self.vision = None

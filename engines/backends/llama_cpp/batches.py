@@ -6,7 +6,7 @@ batch, every token is taken past the caches of all the sequences.
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 LONG_RUN = 64
 """From this many tokens of one sequence on, llama.cpp's attention is several times faster. Such a run stays whole."""
@@ -18,6 +18,17 @@ class Row(NamedTuple):
     token: int
     output: int | None
     """Which row of the step's logits it gives."""
+    tile: "TileRow | None" = None
+
+
+class TileRow(NamedTuple):
+    """What stands in place of a token in a picture. llama.cpp takes one tile's rows in a batch of their own."""
+
+    number: int
+    embedding: Any
+    axes: Any
+    """Its place in time, height and width."""
+    sees_ahead: bool
 
 
 def even_batches(runs: Sequence[Sequence[Row]]) -> Iterator[Sequence[Row]]:

@@ -16,22 +16,17 @@ from ...prompting.vocabulary import read_vocabulary
 from ...runtime.backend import Feed, Logits
 from ...runtime.drafts import DraftCost
 from ...runtime.snapshots import SnapshotBackend
-from ...sources.checkpoints import explained, read_tokenizer
+from ...sources.checkpoints import explained, longest_context, read_tokenizer
 from ...sources.source import Source
 from ...system.machine import is_zero_gpu, usable_cores
+from ...vision.processor import Processor
 from .model import best_device, compile_blocks, is_quantised, load_model
 from .passes import PACKED, Packed, Separate, cache_bytes, has_only_attention, with_room
+from .vision import TransformersVision
 
 log = logging.getLogger("chatspace")
 
 SAMPLE = "The ferry left the harbour an hour late, because a lorry had stalled on the ramp."
-
-
-def _longest(config: Any) -> int | None:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # beyond this its positions change, and the cache would be wrong
-        return int(rope["original_max_position_embeddings"])
-    return getattr(config, "max_position_embeddings", None)
 
 
 @contextlib.contextmanager
@@ -63,7 +58,8 @@ class TransformersBackend(SnapshotBackend):
             device_map = "cuda" if untried else "cpu"
         with torch.inference_mode(False):
             self.model, self.precision = load_model(source, options, device, device_map)
-        self.context = options.context_for(_longest(self.model.config.get_text_config()))
+        self.context = options.context_for(longest_context(self.model.config.get_text_config()))
+        usual_attention = self.model.config.get_text_config()._attn_implementation
         with explained(source):
             if untried:
                 self._assume_passes()
@@ -73,6 +69,8 @@ class TransformersBackend(SnapshotBackend):
                 report("Compiling the model")
                 compile_blocks(self.model)
                 self._try([3, 1, 2])
+        if source.has_vision:
+            self._open_vision(source, options, usual_attention)
         if zero_gpu:
             self.memory_limit = 16 * 2**30
             if not untried:
@@ -81,6 +79,15 @@ class TransformersBackend(SnapshotBackend):
         elif device == "cuda":
             self.memory_limit = int(0.8 * torch.cuda.mem_get_info(self.model.device)[0])
         self.chunk_tokens, self.draft_cost = (256, DraftCost(0.12)) if device == "cpu" else (1024, DraftCost(0.03))
+
+    def _open_vision(self, source: Source, options: EngineOptions, usual_attention: str) -> None:
+        try:
+            if self.model.config.get_text_config() is self.model.config:
+                raise LoadError("This model can't see pictures, since its checkpoint has no vision tower.")
+            processor = Processor(source, options.trust_remote_code)
+            self.vision = TransformersVision(self.model, processor, self.vocabulary, usual_attention)
+        except LoadError as error:
+            self.why_no_pictures = str(error)
 
     def _assume_passes(self) -> None:
         """From the configuration alone, the way that is right for every model."""
@@ -117,12 +124,14 @@ class TransformersBackend(SnapshotBackend):
                 return False
 
         if Packed.suits(self.model):
-            usual = self.model.config._attn_implementation
-            self.model.set_attn_implementation(PACKED)
+            whole_is_text = self.model.config.get_text_config() is self.model.config
+            language_model = self.model if whole_is_text else self.model.get_decoder()
+            usual = language_model.config._attn_implementation
+            language_model.set_attn_implementation(PACKED)
             self._passes = Packed(self.model)
             if agrees():
                 return
-            self.model.set_attn_implementation(usual)
+            language_model.set_attn_implementation(usual)
         self._passes, self.rewinds_freely, self.max_running = separate, can_trim, 8
         separate.one_by_one = not agrees()
 
@@ -165,3 +174,4 @@ class TransformersBackend(SnapshotBackend):
 
     def close(self) -> None:
         del self.model, self._passes
+        self.vision = None

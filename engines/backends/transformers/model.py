@@ -9,7 +9,7 @@ import transformers
 
 from ...errors import LoadError
 from ...options import EngineOptions
-from ...sources.checkpoints import explained, read_config
+from ...sources.checkpoints import explained, model_class, read_config
 from ...sources.source import Source
 from ...system.machine import require_memory
 from .sizing import bytes_in_memory, choose_precision
@@ -73,16 +73,23 @@ def load_model(source: Source, options: EngineOptions, device: str, device_map: 
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in named
     if config.is_encoder_decoder or not (causal or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
         raise LoadError(f"{source.name} is a {config.model_type} model, which doesn't write text token by token.")
-    with explained(source):
-        auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
-        model, loading = auto.from_pretrained(
-            source.folder,
-            dtype=dtype,
-            device_map=device_map,
-            trust_remote_code=options.trust_remote_code,
-            output_loading_info=True,
-            **({"quantization_config": quantization} if quantization else {}),
-        )
+
+    def load(auto: Any) -> tuple[Any, Any]:
+        with explained(source):
+            return auto.from_pretrained(
+                source.folder,
+                dtype=dtype,
+                device_map=device_map,
+                trust_remote_code=options.trust_remote_code,
+                output_loading_info=True,
+                **({"quantization_config": quantization} if quantization else {}),
+            )
+
+    auto = model_class(config) if causal else transformers.AutoModelForImageTextToText
+    model, loading = load(auto)
+    if loading["missing_keys"] and causal and auto is not transformers.AutoModelForCausalLM and not shipped:
+        del model  # a fine-tune of the text side may be saved without the vision tower
+        model, loading = load(transformers.AutoModelForCausalLM)
     if loading["missing_keys"] and not shipped:  # transformers would fill them with noise
         raise LoadError(f"{source.name} has no weights for {min(loading['missing_keys'])}: is it a whole chat model?")
     method = options.quantize or (shipped or {}).get("quant_method")

@@ -11,6 +11,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ...runtime.backend import Feed
+from ...runtime.vision import horizons, overlaps
+from .vision import picture_positions, placing_pictures, token_types
 
 PACKED = "chatspace_packed"
 
@@ -34,18 +36,24 @@ class Separate:
 
     def forward(self, feeds: Sequence[Feed], lengths: Mapping[int, int]) -> Any:
         rows = []
-        for slot, tokens, wanted in feeds:
-            chunks = [[token] for token in tokens] if self.one_by_one and slot in self.caches else [tokens]
-            logits = torch.cat([self._pass(slot, chunk, wanted) for chunk in chunks])
-            rows.append(logits[len(logits) - wanted :])
+        for feed in feeds:
+            start, count = lengths.get(feed.slot, 0), len(feed.tokens)
+            size = 1 if self.one_by_one and feed.slot in self.caches else count
+            chunks = {at: feed._replace(tokens=feed.tokens[at : at + size]) for at in range(0, count, size)}
+            logits = torch.cat([self._pass(chunk, start + at) for at, chunk in chunks.items()])
+            rows.append(logits[len(logits) - feed.wanted :])
         return torch.cat(rows)
 
-    def _pass(self, slot: int, tokens: Sequence[int], wanted: int) -> Any:
-        options = {self._cache_name: self.caches.get(slot), "use_cache": True}
+    def _pass(self, feed: Feed, start: int) -> Any:
+        options = {self._cache_name: self.caches.get(feed.slot), "use_cache": True}
         if "logits_to_keep" in self._takes:
-            options["logits_to_keep"] = max(wanted, 1)
-        output = self.model(input_ids=torch.tensor([list(tokens)], device=self.model.device), **options)
-        self.caches[slot] = getattr(output, self._cache_name)
+            options["logits_to_keep"] = max(feed.wanted, 1)
+        if (positions := picture_positions([feed], [start])) is not None:
+            options["position_ids"] = positions.to(self.model.device)
+        ids = torch.tensor([list(feed.tokens)], device=self.model.device)
+        with placing_pictures(self.model, [feed], [start]):
+            output = self.model(input_ids=ids, **options, **token_types(self.model, feed, start))
+        self.caches[feed.slot] = getattr(output, self._cache_name)
         return output.logits[0]
 
     def can_trim(self, slot: int) -> bool:
@@ -64,7 +72,7 @@ class Packed:
         self.caches: dict[int, dict[int, list[Any]]] = {}  # slot: layer: keys and values, with room to grow
         layers = DynamicCache(config=model.config).layers
         self._windows = {number: getattr(layer, "sliding_window", None) for number, layer in enumerate(layers)}
-        self._spans: list[tuple[int, int, int]] = []  # slot, its length before this pass, new tokens
+        self._spans: list[tuple[Feed, int]] = []  # each with its slot's length before this pass
         self._masks: dict[Any, Any] = {}
 
     @staticmethod
@@ -76,16 +84,20 @@ class Packed:
         )
 
     def forward(self, feeds: Sequence[Feed], lengths: Mapping[int, int]) -> Any:
-        self._spans, self._masks = [(feed.slot, lengths[feed.slot], len(feed.tokens)) for feed in feeds], {}
+        starts = [lengths[feed.slot] for feed in feeds]
+        self._spans, self._masks = list(zip(feeds, starts, strict=True)), {}
         tokens: list[int] = []
         wanted: list[int] = []
         for feed in feeds:
             tokens += feed.tokens
             wanted += range(len(tokens) - feed.wanted, len(tokens))
-        positions = [position for _, start, count in self._spans for position in range(start, start + count)]
+        positions = [position for feed, start in self._spans for position in range(start, start + len(feed.tokens))]
         ids, places = torch.tensor([[tokens], [positions]], device=self.model.device)
         rows = torch.tensor(wanted or [0], device=self.model.device)
-        output = self.model(input_ids=ids, position_ids=places, use_cache=False, logits_to_keep=rows, packed=self)
+        if (in_pictures := picture_positions(feeds, starts)) is not None:
+            places = in_pictures.to(self.model.device)
+        with placing_pictures(self.model, feeds, starts):
+            output = self.model(input_ids=ids, position_ids=places, use_cache=False, logits_to_keep=rows, packed=self)
         return output.logits[0, : len(wanted)]
 
     def trim(self, slot: int, length: int) -> None:
@@ -97,14 +109,18 @@ class Packed:
         """query, key and value are [1, heads, tokens, head]."""
         special = options.get("softcap") is not None or options.get("s_aux") is not None
         attention = sys.modules[type(module).__module__].eager_attention_forward if special else sdpa_attention_forward
-        window, counts = self._windows.get(module.layer_idx), [count for _, _, count in self._spans]
+        window, counts = self._windows.get(module.layer_idx), [len(feed.tokens) for feed, _ in self._spans]
         outputs = []
-        for (slot, start, count), q, *new in zip(
-            self._spans, *(tensor.split(counts, 2) for tensor in (query, key, value)), strict=True
+        for (feed, start), count, q, *new in zip(
+            self._spans, counts, *(tensor.split(counts, 2) for tensor in (query, key, value)), strict=True
         ):
             first = max(0, start - window + 1) if window else 0
-            k, v = (past[:, :, first : start + count] for past in self._remember(slot, module.layer_idx, start, new))
+            k, v = (
+                past[:, :, first : start + count] for past in self._remember(feed.slot, module.layer_idx, start, new)
+            )
             mask = self._mask(start - first, count, window, q) if count > 1 else None
+            if mask is not None and feed.pictures:
+                mask = _with_pictures(mask, feed, start, first, window)
             outputs.append(attention(module, q, k, v, mask, **options)[0])
         return torch.cat(outputs, 1), None
 
@@ -123,6 +139,16 @@ class Packed:
             seen = seen.triu(before - window + 1) if window else seen
             self._masks[key] = like.new_zeros(1, 1, *seen.shape).masked_fill(~seen, torch.finfo(like.dtype).min)
         return self._masks[key]
+
+
+def _with_pictures(mask: Any, feed: Feed, start: int, first: int, window: int | None) -> Any:
+    """In some models a picture's tokens see each other. The mask's keys start at position `first`."""
+    kind, count = "sliding_attention" if window else "full_attention", len(feed.tokens)
+    if not any(kind in features.sees_ahead for features, _, _ in overlaps(feed.pictures, start, count)):
+        return mask
+    keys, ends = torch.arange(first, start + count), torch.from_numpy(horizons(feed.pictures, start, count))
+    ahead = (keys > torch.arange(start, start + count)[:, None]) & (keys < ends[:, None])
+    return mask.masked_fill(ahead.to(mask.device), 0)
 
 
 def with_room(length: int) -> int:

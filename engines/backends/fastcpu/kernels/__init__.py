@@ -1,1 +1,1 @@
-"""The forward pass, as functions that Numba compiles."""
+"""The operations that a model is made of, as functions that Numba compiles."""

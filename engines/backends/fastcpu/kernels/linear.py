@@ -1,15 +1,16 @@
-"""Matrix products in int8, with a scale per row of weights and per token."""
+"""Matrix products in 8 or 16 bits, with a scale per row of weights and per token."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .tile import COLUMNS, FEW_ROWS, LINE, ZERO, fetch, fetch_to_write, multiply
+from .records import Constant, Function, Rows, Weights, floats, integers, row_count, share
+from .tile import COLUMNS, FEW_ROWS, LINE, ZERO, fetch, fetch_to_write
 from .vectors import (
     LANES,
     address_of,
-    exp2,
+    call_at,
     hadamard,
     highest,
     inline,
@@ -18,32 +19,36 @@ from .vectors import (
     load,
     magnitude,
     multiply_add,
-    smaller,
+    over_sigmoid,
     splat,
     store,
+    sum_of_squares,
     total,
+    view,
 )
 
-SET, ADD, GATE = range(3)
-"""What becomes of a product. With GATE, a tile's first 32 columns gate its last 32."""
+SET, ADD, GATE, ACTIVATE = range(4)
+"""What becomes of a product. With GATE, a tile's first 32 columns are activated, and multiply its last 32."""
 FETCH_DISTANCE = 8192
-LOG2_E = math.log2(math.e)
 HALF_ROOT = math.sqrt(0.5)
+WIDE_LENGTH = 46000
+"""In 16 bits, a row is scaled to at most this length, so that no product of two can overflow 32 bits."""
 
 
 @kernel
-def quantize(x: Any, gain: Any, scratch: Any, out: Any, zero: int) -> tuple[float, float]:
-    """out[width] = x * gain (if any), rotated and rounded to int8. Returns the scale, and x's sum of squares.
+def quantize(x: Any, gains: int, scratch: Any, out: int, size: int, zero: int) -> tuple[float, float]:
+    """x times the gains at that address (if not 0), rotated, and rounded to numbers of `size` bytes at `out`.
 
+    Returns the scale, and x's sum of squares. Single bytes carry the zero point `zero`.
     The rotation spreads a few huge values over the whole row. Weights and activations both get it, and it is
     orthogonal, so their product doesn't change.
     """
-    width = len(out)
+    width, gain = len(x), view(gains, x.shape, np.float32)
     squares = splat(0)
     for at in range(0, width, 64):
         a, b, c, d = load(x, at), load(x, at + 16), load(x, at + 32), load(x, at + 48)
         squares = squares + (multiply_add(a, a, b * b) + multiply_add(c, c, d * d))
-        if gain is not None:
+        if gains:
             a, b, c, d = a * load(gain, at), b * load(gain, at + 16), c * load(gain, at + 32), d * load(gain, at + 48)
         a, b, c, d = hadamard(a), hadamard(b), hadamard(c), hadamard(d)
         a, b, c, d = a + b, a - b, c + d, c - d
@@ -64,11 +69,63 @@ def quantize(x: Any, gain: Any, scratch: Any, out: Any, zero: int) -> tuple[floa
     peak = splat(1e-30)
     for at in range(0, width, 32):
         peak = larger(peak, larger(magnitude(load(scratch, at)), magnitude(load(scratch, at + 16))))
-    scale = highest(peak) / np.float32(127)
-    inverse = np.float32(1) / scale
-    for at in range(0, width, LANES):
-        store(out, at, multiply_add(load(scratch, at), inverse, zero))
+    if size == 1:
+        scale = highest(peak) / np.float32(127)
+        inverse, narrow = np.float32(1) / scale, view(out, x.shape, np.int8)
+        for at in range(0, width, LANES):
+            store(narrow, at, multiply_add(load(scratch, at), inverse, zero))
+    else:
+        length = np.sqrt(sum_of_squares(view(address_of(scratch), x.shape, np.float32)))
+        scale = max(highest(peak) / np.float32(32767), length / np.float32(WIDE_LENGTH))
+        inverse, wide = np.float32(1) / scale, view(out, x.shape, np.int16)
+        for at in range(0, width, LANES):
+            store(wide, at, load(scratch, at) * inverse)
     return scale / np.float32(8), total(squares)  # 8 is the length that the 64-wide transform adds
+
+
+class Round(NamedTuple):
+    """A product's input: RMS-normed, if `normed_over` isn't 0, and rounded."""
+
+    source: Rows
+    picks: Rows
+    """The row of `source` that each row comes from, or `NO_ROWS` for its own."""
+    per: int
+    gains: Constant
+    normed_over: int
+    epsilon: float
+    size: int
+    rounded: Rows
+    scales: Rows
+
+
+def round_rows(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
+    first, end = share(row_count(step, op.per), task, tasks)
+    space = view(scratch.row, (op.source[2],), np.float32)
+    for row in range(first, end):
+        x = floats(op.source, integers(op.picks, row)[0] if op.picks[2] else row)
+        scale, squares = quantize(x, op.gains, space, address_of(floats(op.rounded, row)), op.size, np.intp(ZERO))
+        if op.normed_over:
+            scale /= np.sqrt(squares / op.normed_over + op.epsilon)
+        floats(op.scales, row)[0] = scale
+
+
+class Project(NamedTuple):
+    """A task is one tile for one band of rows. With many rows, a thread keeps to its own, which stay in its cache."""
+
+    rounded: Rows
+    scales: Rows
+    per: int
+    bands: Rows
+    """With experts, each band's first row, end and expert. Else `NO_ROWS`."""
+    multiply: Function
+    weights: Weights  # [experts, tiles, a row's bytes * 64]
+    columns: Constant  # [experts, tiles, 3, 64]: scales, biases and (as int32) what takes out a zero point of 128
+    tiles: int
+    how: int
+    slope: float
+    cubic: float
+    """The activation is x * sigmoid(slope * x + cubic * x**3), which covers SiLU and GELU."""
+    target: Rows
 
 
 @inline
@@ -76,30 +133,45 @@ def _column(sums: Any, row: int, at: int, columns: Any, scale: float) -> Any:
     return multiply_add(load(sums, row * COLUMNS + at), load(columns, at) * scale, load(columns, COLUMNS + at))
 
 
-@kernel
-def project(a: Any, scales: Any, weights: Any, columns: Any, out: Any, tile: int, how: int, sums: Any) -> None:
-    """One tile of 64 columns of a product.
+@inline
+def _activate(x: Any, slope: float, cubic: float) -> Any:
+    return x / over_sigmoid(x * multiply_add(x * x, cubic, slope))
 
-    a [rows, width] and scales [rows] are the activations, weights [tiles, width * 64] the packed matrix, and
-    columns [tiles, 3, 64] holds each column's scale, bias and (as int32) what takes out a zero point of 128.
-    """
-    start, header = address_of(weights[tile]), columns[tile]
-    for at in range(0, 2 * header.nbytes, LINE):  # this tile's and the next one's
+
+def project(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
+    band, tile, expert = task // op.tiles, task % op.tiles, 0
+    if op.bands[2]:
+        first, end, expert = integers(op.bands, band)[0], integers(op.bands, band)[1], integers(op.bands, band)[2]
+    else:
+        first, end = share(row_count(step, op.per), band, tasks // op.tiles)
+    if first == end:
+        return
+    rows, row_bytes, number = end - first, op.rounded[1], expert * op.tiles + tile
+    how, slope, cubic = op.how, op.slope, op.cubic
+    weights = op.weights + number * row_bytes * COLUMNS
+    header = view(op.columns + number * 12 * COLUMNS, (3 * COLUMNS,), np.float32)
+    for at in range(0, 24 * COLUMNS, LINE):  # this tile's and the next one's
         fetch(address_of(header) + at)
-    ahead, width = start + weights.shape[1], COLUMNS // 2 if how == GATE else COLUMNS
-    if len(a) <= FEW_ROWS:
-        ahead = start + FETCH_DISTANCE
-        for row in range(len(a)):
+    ahead, width = weights + row_bytes * COLUMNS, COLUMNS // 2 if how == GATE else COLUMNS
+    if rows <= FEW_ROWS:
+        ahead = weights + FETCH_DISTANCE
+        for row in range(first, end):
             for at in range(0, 4 * width, LINE):
-                fetch_to_write(address_of(out[row]) + 4 * tile * width + at)
-    multiply(a, start, sums, ahead, address_of(header[2]) if ZERO else 0)
-    for row in range(len(a)):
-        target, scale = out[row], scales[row]
+                fetch_to_write(address_of(floats(op.target, row)) + 4 * tile * width + at)
+    offsets = address_of(header) + 8 * COLUMNS if ZERO else 0
+    call_at(op.multiply, (op.rounded[0] + first * row_bytes, rows, row_bytes, weights, scratch.sums, ahead, offsets))
+    sums = view(scratch.sums, (rows, COLUMNS), np.int32)
+    for row in range(rows):
+        target, scale = floats(op.target, first + row), floats(op.scales, first + row)[0]
         if how == GATE:
             for at in range(0, 32, LANES):
                 gate, up = _column(sums, row, at, header, scale), _column(sums, row, at + 32, header, scale)
-                store(target, tile * width + at, gate * up / (exp2(smaller(gate * -LOG2_E, 80)) + 1))
+                store(target, tile * width + at, _activate(gate, slope, cubic) * up)
         else:
             for at in range(0, COLUMNS, LANES):
                 value, place = _column(sums, row, at, header, scale), tile * COLUMNS + at
-                store(target, place, value + load(target, place) if how == ADD else value)
+                if how == ADD:
+                    value = value + load(target, place)
+                elif how == ACTIVATE:
+                    value = _activate(value, slope, cubic)
+                store(target, place, value)

@@ -18,7 +18,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from .tile import LINE, TARGET, fetch
-from .vectors import I32, I64, address_of, call, inline, kernel
+from .vectors import I32, I64, address_of, call, inline
 
 SPINS = 4000
 """About a tenth of a millisecond. A longer wait means that a thread needs a core, so the waiter gives up its own."""
@@ -67,7 +67,7 @@ def first_task(counters: Any, thread: int, tasks: int) -> int:
     return tasks * thread // (len(counters) - 1)
 
 
-@kernel
+@inline
 def claim(counters: Any, phase: int, thread: int, tasks: int) -> int:
     """A task that nobody else will get, or -1. `counters` is [threads + 1, phases]: claims, then tasks done."""
     threads = len(counters) - 1
@@ -82,7 +82,7 @@ def claim(counters: Any, phase: int, thread: int, tasks: int) -> int:
     return -1
 
 
-@kernel
+@inline
 def finish(counters: Any, phase: int, done: int, tasks: int, ahead: int, fetched: int, nap: Any) -> int:
     """Count this thread's tasks and wait for the rest, fetching the weights at `ahead`. Says how far it got."""
     counter = address_of(counters[-1]) + 8 * phase
@@ -106,6 +106,7 @@ class Team:
     """The calling thread and its helpers. Between steps the helpers sleep."""
 
     def __init__(self, threads: int) -> None:
+        self.size = threads
         self._inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(threads - 1)]
         self._helpers = [
             threading.Thread(target=_help, args=place, name="chatspace-kernel", daemon=True)

@@ -4,19 +4,17 @@ Columns are stored as [steps][64][4 bytes]. In each step, four bytes of each row
 multiplied with the same four bytes of every column. Every CPU's version gives the same integers.
 """
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from .vectors import I8, I16, I32, I64, address_of, call, kernel, pick, repeat
+from .vectors import I8, I16, I32, I64, call, pick, repeat
 
 COLUMNS = 64
 STEP_BYTES = 4 * COLUMNS
@@ -159,34 +157,36 @@ def emit_tile(builder: Any, tile: Tile, dot: Dot, rows: int, args: Any) -> None:
                 builder.store(builder.load(sum_), at(sums, place, vector), align=1)
 
 
-@intrinsic
-def _tile(_: Any, like: Any, rows: Any, args: Any) -> Any:
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-        dot = TILE.bytes if like.dtype.bitwidth == 8 else TILE.words
-        emit = functools.partial(emit_tile, builder, TILE, dot, args=cgutils.unpack_tuple(builder, values[2]))
-        for count in range(1, ROWS + 1):
-            with builder.if_then(builder.icmp_signed("==", values[1], I64(count))):
-                emit(count)
+def _multiply_with(dot_name: str) -> Callable[..., None]:
+    @intrinsic
+    def tile(_: Any, rows: Any, args: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
+            for count in range(1, ROWS + 1):
+                with builder.if_then(builder.icmp_signed("==", values[0], I64(count))):
+                    emit_tile(builder, TILE, getattr(TILE, dot_name), count, cgutils.unpack_tuple(builder, values[1]))
 
-    return types.void(like, types.intp, types.UniTuple(types.intp, 9)), generate
+        return types.void(types.intp, types.UniTuple(types.intp, 9)), generate
+
+    def multiply(a: int, rows: int, row_bytes: int, columns: int, sums: int, ahead: int, offsets: int) -> None:
+        """sums[rows, 64] = a[rows, row_bytes] x columns, plus the 64 int32 at `offsets` unless that is 0.
+
+        Meanwhile as many bytes as the columns hold are fetched from `ahead`, evenly over the whole time.
+        """
+        groups, length = (rows + ROWS - 1) // ROWS, row_bytes // 4
+        ahead_step = (LINE + groups - 1) // groups
+        stretch = STRETCH if ROWS < rows <= FEW_ROWS else length
+        for step in range(0, length, stretch):
+            first, steps, here = 0, min(stretch, length - step), columns + step * STEP_BYTES
+            for group in range(groups):
+                count = (rows - first + groups - group - 1) // (groups - group)
+                source, out = a + first * row_bytes + 4 * step, sums + first * STEP_BYTES
+                fetch = ahead + step * STEP_BYTES + group * 4 * steps * ahead_step
+                starts, start_bytes = (out, STEP_BYTES) if step else (offsets, 0)
+                tile(count, (source, row_bytes, here, steps, out, fetch, ahead_step, starts, start_bytes))
+                first += count
+
+    return multiply
 
 
-@kernel
-def multiply(a: Any, columns: int, sums: Any, ahead: int, offsets: int) -> None:
-    """sums[rows, 64] = a[rows, width] x the columns at that address, plus the 64 int32 at `offsets` unless that is 0.
-
-    Rows of int8 carry the tile's `zero`. Rows of uint8 don't, and must stay below 128.
-    Meanwhile as many bytes as the columns hold are fetched from the address `ahead`, evenly over the whole time.
-    """
-    rows, row_bytes = a.shape[0], a.shape[1] * a.itemsize
-    groups, length = (rows + ROWS - 1) // ROWS, row_bytes // 4
-    ahead_step = (LINE + groups - 1) // groups
-    for step in range(0, length, stretch := STRETCH if ROWS < rows <= FEW_ROWS else length):
-        first, steps, here = 0, min(stretch, length - step), np.intp(columns) + step * STEP_BYTES
-        for group in range(groups):
-            count = (rows - first + groups - group - 1) // (groups - group)
-            source, out = address_of(a) + first * row_bytes + 4 * step, address_of(sums) + first * STEP_BYTES
-            fetch = ahead + step * STEP_BYTES + group * 4 * steps * ahead_step
-            starts, start_bytes = (out, STEP_BYTES) if step else (offsets, 0)
-            _tile(a, count, (source, row_bytes, here, steps, out, fetch, ahead_step, starts, start_bytes))
-            first += count
+MULTIPLY = {"multiply8": _multiply_with("bytes"), "multiply16": _multiply_with("words")}
+"""Operations call these by address. Rows of int8 carry the tile's `zero`; rows of uint8 don't, and stay below 128."""

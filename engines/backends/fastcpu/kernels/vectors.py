@@ -16,6 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
+LOG2_E = math.log2(math.e)
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 
@@ -181,23 +182,61 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     return types.void(array, types.intp, Vector), generate
 
 
+def emit_view(context: Any, builder: Any, kind: Any, address: Any, sizes: list[Any]) -> Any:
+    array = context.make_array(kind)(context, builder)
+    strides = [I64(context.get_abi_sizeof(context.get_data_type(kind.dtype)))]
+    for size in sizes[:0:-1]:
+        strides.insert(0, builder.mul(strides[0], size))
+    data = builder.inttoptr(address, array.data.type)
+    context.populate_array(array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
+    return array._getvalue()
+
+
 @intrinsic
 def view(_: Any, address: Any, shape: Any, dtype: Any) -> Any:
     """The memory at `address` as an array. (`numba.carray` needs reference counts.)"""
-    kind = types.Array(dtype.instance_type, len(shape), "C")
+    kind = types.Array(dtype.dtype, len(shape), "C")
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        array, sizes = context.make_array(kind)(context, builder), cgutils.unpack_tuple(builder, args[1])
-        strides = [I64(kind.dtype.bitwidth // 8)]
-        for size in sizes[:0:-1]:
-            strides.insert(0, builder.mul(strides[0], size))
-        data = builder.inttoptr(args[0], array.data.type)
-        context.populate_array(array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
-        return array._getvalue()
+        return emit_view(context, builder, kind, args[0], cgutils.unpack_tuple(builder, args[1]))
 
     return kind(types.intp, types.UniTuple(types.intp, len(shape)), dtype), generate
 
 
+@intrinsic
+def address_of(_: Any, array: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, args[0]).data, I64)
+
+    return types.intp(array), generate
+
+
+@intrinsic
+def call_at(_: Any, address: Any, args: Any) -> Any:
+    """Call a function that was compiled apart, with a tuple of integers and addresses."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
+        function = builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [I64] * len(args)).as_pointer())
+        builder.call(function, cgutils.unpack_tuple(builder, values[1]))
+
+    return types.void(types.intp, types.UniTuple(types.intp, len(args))), generate
+
+
 @inline
-def address_of(array: Any) -> int:
-    return np.intp(array.ctypes.data)  # type: ignore[return-value]
+def sum_of_squares(x: Any) -> float:
+    squares = splat(0)
+    for at in range(0, len(x), LANES):
+        squares = multiply_add(load(x, at), load(x, at), squares)
+    return total(squares)
+
+
+@inline
+def over_sigmoid(x: Any) -> Any:
+    """1 / sigmoid(x), for callers to divide by."""
+    return exp2(smaller(x * -LOG2_E, 80)) + 1
+
+
+@inline
+def soft_cap(x: Any, cap: float) -> Any:
+    """cap * tanh(x / cap)"""
+    return splat(2 * cap) / over_sigmoid(x * (2 / cap)) - cap

@@ -1,0 +1,96 @@
+"""A program while it is being described. Weights are written as they are met."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..kernels.records import TOKENS, Constant, Rows
+from ..program import Input, Operation, Program, Rope, Unit
+from .reading import Profile
+from .rounding import ROWS_AT_ONCE, Matrix
+
+
+class Precision(NamedTuple):
+    wide: frozenset[str] = frozenset()
+    """The parameters that get 16 bits."""
+    most_blur: float = 0.1
+    """How far 8 bits may move a layer's attention scores. At 0.05 in every layer, they add a KL of 0.0002."""
+
+
+class Network:
+    def __init__(self, folder: Path, profile: Profile, precision: Precision) -> None:
+        self.precision = precision
+        self.weights = (folder / "weights.bin").open("wb")
+        self.used: set[str] = set()
+        """The names of the parameters that the description has read."""
+        self.cache_offset = self.experts = self.chosen_experts = 0
+        self._page_bytes = self._state_bytes = 0
+        self._folder, self._profile = folder, profile
+        self._constants = (folder / "constants.bin").open("wb")
+        self._operations: list[Operation] = []
+        self._inputs: list[Input] = []
+        self._ropes: list[Rope] = []
+
+    def emit(self, arguments: Any, unit: int = Unit.TOKEN_GROUPS, parts: int = 1) -> None:
+        self._operations.append(Operation(arguments, unit, parts))
+
+    def read(self, parameter: Any) -> Any:
+        self.used.add(self._profile.name_of(parameter))
+        return parameter
+
+    def matrix(self, source: Any) -> Matrix:
+        """Of a module with a weight and perhaps a bias, or of a parameter."""
+        if isinstance(source, Matrix):
+            return source
+        weight, bias = self.read(getattr(source, "weight", source)), getattr(source, "bias", None)
+        bias = torch.zeros(len(weight)) if bias is None else self.read(bias).float()
+        names = frozenset([self._profile.name_of(weight)])
+        return Matrix(weight.data, torch.ones(len(weight)), bias, self._profile.activity(weight), names)
+
+    def constant(self, values: Any) -> Constant:
+        place = self._constants.tell()
+        self._constants.write(np.asarray(values, np.float32).tobytes())
+        self._constants.write(bytes(-self._constants.tell() % 64))
+        return Constant(place)
+
+    def add_input(self, rows: Rows, width: int, table: Any = None, scale: float = 1.0) -> None:
+        if table is None:
+            self._inputs.append(Input(rows, width))
+            return
+        with (self._folder / f"{rows.buffer}.bin").open("wb") as file:
+            for part in self.read(table).split(ROWS_AT_ONCE):
+                file.write(part.contiguous().view(torch.uint8).numpy().data)
+        self._inputs.append(Input(rows, width, str(table.dtype).removeprefix("torch."), scale))
+
+    def add_rope(self, rope: Rope) -> Rows:
+        """Layers with the same angles share a buffer, whose name is given here."""
+        for known in self._ropes:
+            if known == rope._replace(rows=rope.rows._replace(buffer=known.rows.buffer)):
+                return known.rows
+        self._ropes.append(rope._replace(rows=rope.rows._replace(buffer=f"rope {len(self._ropes)}")))
+        return self._ropes[-1].rows
+
+    def add_state(self, floats: int) -> int:
+        """Where they lie in a slot's state."""
+        self._state_bytes += 4 * floats
+        return self._state_bytes - 4 * floats
+
+    def add_cache(self, size: int) -> int:
+        """Where those bytes lie in a page."""
+        self.cache_offset += size
+        self._page_bytes = max(self._page_bytes, self.cache_offset)
+        return self.cache_offset - size
+
+    def finish(self, output: Rows, width: int) -> None:
+        self.weights.close()
+        self._constants.close()
+        sizes = self._page_bytes, self._state_bytes, self.experts, self.chosen_experts
+        widened = sorted(self.precision.wide)
+        Program(self._operations, self._inputs, self._ropes, output, width, *sizes, widened).save(self._folder)
+
+
+def buffer(name: str, width: int, per: int = TOKENS) -> Rows:
+    """Buffers of the same name share their memory."""
+    return Rows(name, width, 0, width, per)
