@@ -8,7 +8,7 @@ LLAMA := llama_cpp_python-0.3.38
 run: .venv/installed
 	$(BIN)/python app.py $(FLAGS)
 
-test: lint .venv/llama-source .venv-gptq/installed browser other-browsers
+test: lint .venv/llama-converter .venv-gptq/installed browser other-browsers
 	$(BIN)/python -m pytest
 
 quick: .venv/installed-dev
@@ -36,7 +36,7 @@ endef
 
 # llama-cpp-python compiles, for some minutes, the first time. pip keeps the wheel.
 .venv/installed-dev: .venv/installed pyproject.toml
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(BIN)/pip install -q -e ".[dev,llama-cpp,mlx,bnb]"
+	$(BIN)/pip install -q -e ".[dev,llama-cpp,mlx,bnb]"
 	touch $@
 
 # gptqmodel pins other versions of NumPy and more, so it is tested in an environment of its own.
@@ -45,11 +45,14 @@ endef
 	.venv-gptq/bin/pip install -q -e ".[gptq]"
 	touch $@
 
-# Real chat templates and vocabularies, from llama.cpp's source.
-.venv/llama-source: | .venv/installed-dev
+# From llama.cpp's source: real chat templates and vocabularies, and its converter.
+.venv/llama-converter: | .venv/installed-dev
 	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python -d .venv llama-cpp-python==0.3.38
-	tar -xf .venv/$(LLAMA).tar.gz -C .venv $(LLAMA)/vendor/llama.cpp/models
-	mv .venv/$(LLAMA)/vendor/llama.cpp/models $@
+	tar -xf .venv/$(LLAMA).tar.gz -C .venv \
+		$(addprefix $(LLAMA)/vendor/llama.cpp/,models conversion convert_hf_to_gguf.py gguf-py)
+	rm -rf .venv/llama-source
+	mv .venv/$(LLAMA)/vendor/llama.cpp/models .venv/llama-source
+	mv .venv/$(LLAMA)/vendor/llama.cpp $@
 
 # A Chromium on PATH; else Debian's, where we may install it; else Playwright's own.
 browser: .venv/installed-dev

@@ -11,7 +11,7 @@ import httpx2
 from chatspace.chats.importing import chat_from_messages
 from chatspace.chats.records import Node, new_id
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 SAMPLING = {"temperature": 0.7, "top_p": 0.95}
 
 

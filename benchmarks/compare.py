@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from benchmarks import servers
 from benchmarks.clients import Client, OpenAiClient, ScriptClient
-from benchmarks.models import DEFAULT, SHAPES, checkpoint, gguf_of
+from benchmarks.models import DEFAULT, SHAPES, VISION, checkpoint, gguf_of
 from benchmarks.texts import Texts
 from benchmarks.workloads import HEADLINE, WORKLOADS, said
 
@@ -55,9 +55,10 @@ def contenders(args: argparse.Namespace, stack: contextlib.ExitStack) -> Iterato
 
     def llama_server(quant: str, settings: str) -> Client:
         common = f"-np {args.llama_slots} -c 16384 -t {threads} --port {{port}} {LLAMA_SETTINGS[settings]}"
-        return OpenAiClient(
-            start(servers.running([args.llama_server, "-m", gguf_of(folder, quant), *common.split()])).url + "/v1"
-        )
+        model = gguf_of(folder, quant)
+        eyes = ["--mmproj", model.with_name("mmproj-Q8_0.gguf")] if args.model == VISION else []
+        server = start(servers.running([args.llama_server, "-m", model, *eyes, *common.split()]))
+        return OpenAiClient(server.url + "/v1")
 
     for engine in args.engines:
         model = gguf_of(folder) if engine == "llama-cpp" else folder

@@ -178,13 +178,17 @@ def limits() -> None:
     """What the tile alone reaches on two threads: streaming from memory, and multiplying from the cache."""
     from numba import njit
 
-    from engines.backends.fastcpu.kernels.tile import multiply
+    from engines.backends.fastcpu.compiling import compile_in_background
+    from engines.backends.fastcpu.kernels.vectors import address_of, call_at
     from engines.backends.fastcpu.memory import aligned
+
+    multiply = compile_in_background().result()["multiply8"].address
 
     @njit(nogil=True)
     def run(a: Any, start: int, stride: int, tiles: int, sums: Any) -> None:
         for tile in range(tiles):
-            multiply(a, start + tile * stride, sums, start + tile * stride + 8192, 0)
+            columns = start + tile * stride
+            call_at(multiply, (address_of(a), len(a), a.shape[1], columns, address_of(sums), columns + 8192, 0))
 
     weights = np.random.default_rng(0).integers(-127, 128, (2, 3000, 64 * 960), np.int8)
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import json
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,26 @@ from engines.sources.disk_cache import cached_folder, digest
 from engines.sources.hub import fetch
 
 SMALL, DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct", EngineOptions().model
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "random-0.6b": ("qwen3", (1024, 3072, 28, 16, 8), {"head_dim": 128, "vocab_size": 151936}),
     "random-1.7b": ("llama", (2048, 8192, 24, 32, 32), {}),
+    "random-gemma-3-1b": (
+        "gemma3_text",
+        (1152, 6912, 26, 4, 1),
+        {"head_dim": 256, "vocab_size": 262144, "sliding_window": 512},
+    ),
+    "random-lfm2-1.2b": (
+        "lfm2",
+        (2048, 12288, 16, 32, 8),
+        {"vocab_size": 65536, "full_attn_idxs": [2, 5, 8, 10, 12, 14], "block_ff_dim": 12288},
+    ),
+    "random-qwen3.5-0.8b": (
+        "qwen3_5_text",
+        (1024, 3584, 24, 8, 2),
+        {"head_dim": 256, "vocab_size": 248320, "linear_num_value_heads": 16},
+    ),
     "random-7b": ("llama", (4096, 14336, 32, 32, 8), {"tie_word_embeddings": False}),
 }
 
@@ -43,6 +61,7 @@ def _write_random(name: str, folder: Path) -> None:
             {key: t.bfloat16() for key, t in tensors.items()},
             folder / f"model-{number:05}-of-{len(shards):05}.safetensors",
         )
+    config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint(SMALL))
     # So that every output is a word, and streams as one.
@@ -54,7 +73,13 @@ def gguf_of(folder: Path, quant: str = "Q8_0") -> Path:
     def make(target: Path) -> None:
         import llama_cpp
 
-        write_gguf(folder, whole := target / "whole.gguf")
+        whole, config = target / "whole.gguf", json.loads((folder / "config.json").read_bytes())
+        if config["model_type"] in ("llama", "qwen3", "mamba"):
+            write_gguf(folder, whole)
+        else:
+            _convert(folder, whole, "--outtype", "f16")
+        if "vision_config" in config:
+            _convert(folder, target / "mmproj-Q8_0.gguf", "--mmproj", "--outtype", "q8_0")
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
         llama_cpp._logger.set_verbose(False)
@@ -64,6 +89,10 @@ def gguf_of(folder: Path, quant: str = "Q8_0") -> Path:
 
     name = f"model-{quant}.gguf"
     return cached_folder(f"benchmarks/gguf-{digest(folder, quant)}", "1", make) / name
+
+
+def _convert(folder: Path, path: Path, *flags: str) -> None:
+    subprocess.run([sys.executable, "-m", "benchmarks.converting", folder, "--outfile", path, *flags], check=True)
 
 
 def write_gguf(folder: Path, path: Path) -> None:

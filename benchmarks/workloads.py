@@ -1,10 +1,13 @@
 """The workloads. Each gives tokens a second, and gets the same prompts on every server."""
 
+import random
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
 from benchmarks.clients import Client, Messages, Timed
+from benchmarks.photos import NAMES, photo
 from benchmarks.texts import Texts
 
 FOLLOW_UPS = ("Explain that again for a beginner, at length.", "Give a detailed example of it.")
@@ -60,7 +63,16 @@ def long_write(client: Client, texts: Texts) -> float:
     return _writing_speed([client.chat(said(f"{texts.passage(6900)}\n\nIgnore that. {texts.story()}"), 128)])
 
 
+def picture(client: Client, texts: Texts) -> float:
+    """Pictures a minute, from the time between sending a fresh 1024 x 768 JPEG and the first word."""
+    rng = random.Random(texts.story())
+    image = {"type": "image_url", "image_url": {"url": photo(rng.choice(NAMES), rng).url}}
+    reply = client.chat([{"role": "user", "content": [image, {"type": "text", "text": "Describe this picture."}]}], 1)
+    print(f"{reply.prompt_tokens} prompt tokens in {reply.wait:.2f} s", file=sys.stderr)
+    return 60 / reply.wait
+
+
 WORKLOADS: dict[str, Callable[[Client, Texts], float]] = {
-    workload.__name__: workload for workload in (solo, rewrite, paste, crowd, long_read, long_write)
+    workload.__name__: workload for workload in (solo, rewrite, paste, crowd, long_read, long_write, picture)
 }
 HEADLINE = ("solo", "rewrite", "paste", "crowd")
