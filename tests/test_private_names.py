@@ -25,6 +25,7 @@ NAMES = {
     "numba.core.event": ["install_listener", "Listener"],
     "numba.core.registry": ["cpu_target.target_context.codegen"],
     "llvmlite.ir": ["VectorType"],
+    "transformers.cache_utils": ["LinearAttentionCacheLayerMixin", "DummyLayer"],
     "transformers.configuration_utils": ["PreTrainedConfig._attn_implementation"],
     "transformers.processing_utils": ["ProcessorMixin.check_argument_for_proper_class"],
     "transformers.utils.chat_parsing": ["ResponseParser"],

@@ -22,6 +22,7 @@ from ..sources.source import Source
 from ..system.machine import require_memory
 
 MOST_PADDING = 2
+STEPS_BETWEEN_CLEARING = 256
 
 
 class MlxBackend(SnapshotBackend):
@@ -33,6 +34,7 @@ class MlxBackend(SnapshotBackend):
         self._caches: dict[int, list[Any]] = {}
         self._batched: list[int] = []
         self._batch: list[Any] = []
+        self._steps = 0
         report("Loading the model")
         try:
             self._load(source, options)
@@ -62,6 +64,17 @@ class MlxBackend(SnapshotBackend):
         self._step_bytes = sum(layer.nbytes for layer in probe)  # caches grow in steps of KVCache.step tokens
 
     def _forward(self, feeds: Sequence[Feed]) -> Logits:
+        logits = self._logits(feeds)
+        # MLX keeps freed buffers for reuse, but a growing cache never asks for the same size again.
+        self._steps += 1
+        if self._steps % STEPS_BETWEEN_CLEARING == 0 or any(len(feed.tokens) > feed.wanted for feed in feeds):
+            self.release_memory()
+        return logits
+
+    def release_memory(self) -> None:
+        mx.clear_cache()
+
+    def _logits(self, feeds: Sequence[Feed]) -> Logits:
         together = self._worth_batching(feeds)
         slots = [feed.slot for feed in together]
         if slots != self._batched:

@@ -4,15 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ..prompting.pictures import Placed
 from ..prompting.vocabulary import Vocabulary
-from .drafts import Bigrams, DraftCost
+from .drafts import LONGEST_DRAFT, Bigrams, DraftCost
+from .rows import Logits, Row
 from .vision import Vision
-
-Logits = NDArray[np.float32]
 
 
 class Feed(NamedTuple):
@@ -67,6 +63,14 @@ class Backend(ABC):
         They need only stay valid until the next step. After an exception, each of the slots is rewound to 0.
         Running out of memory is a `MemoryError`.
         """
+
+    def rows(self, feeds: Sequence[Feed], temperatures: Sequence[float | None]) -> Sequence[Row]:
+        """`step`, for the sampler. Each row is to be sampled at a temperature, or else all of it is needed."""
+        return [Row.of(logits) for logits in self.step(feeds)]
+
+    def longest_draft(self, sharing: int) -> int:
+        """For each of so many replies in a step."""
+        return LONGEST_DRAFT
 
     @abstractmethod
     def rewind(self, slot: int, length: int) -> int:

@@ -14,9 +14,9 @@ from ..prompting.pictures import Picture
 from ..prompting.prompter import Prepared, Prompter
 from ..reply import FinishReason, LogprobsSoFar, Reply, TokenLogprob
 from ..sampling import Sampling
-from .backend import Logits
 from .drafts import Drafter
-from .sampler import Sampler, largest, log_total
+from .rows import Row
+from .sampler import Sampler
 from .text_stream import TextStream
 
 if TYPE_CHECKING:
@@ -83,7 +83,11 @@ class Request:
     def over(self) -> bool:
         return self.cancelled or self.finish_reason is not None or self.error is not None
 
-    def take(self, rows: Logits, draft: Sequence[int]) -> int:
+    @property
+    def shortlist_temperature(self) -> float | None:
+        return None if self._constraint else self._sampler.shortlist_temperature
+
+    def take(self, rows: Sequence[Row], draft: Sequence[int]) -> int:
         """Sample a token from each row for as long as `draft` guessed the one before. Returns the right guesses."""
         self._first_token_seconds = self._first_token_seconds or time.perf_counter() - self._started
         right = 0
@@ -93,9 +97,9 @@ class Request:
         self._accepted += right
         return right
 
-    def _write(self, logits: Logits) -> int:
+    def _write(self, row: Row) -> int:
         constraint = self._constraint
-        token = self._sampler.sample(logits, self.tokens, constraint.allowed() if constraint else None)
+        token = self._sampler.sample(row, self.tokens, constraint.allowed() if constraint else None)
         self.tokens.append(token)
         if token in self._prompter.end_tokens:
             self._finish("stop")
@@ -104,7 +108,7 @@ class Request:
             constraint.add(token)
         self.drafter.add(token)
         if self._sampling.logprobs:
-            self._logprobs.append(self._score(token, logits))
+            self._logprobs.append(self._score(token, row))
         self._text.add(self._prompter.vocabulary.piece(token))
         if self._text.stopped:
             self._finish("stop")
@@ -112,9 +116,9 @@ class Request:
             self._finish("length")
         return token
 
-    def _score(self, token: int, logits: Logits) -> TokenLogprob:
-        tokens = [token, *(largest(logits, count).tolist() if (count := self._sampling.top_logprobs) else ())]
-        logprobs = (logits[tokens] - log_total(logits)).tolist()
+    def _score(self, token: int, row: Row) -> TokenLogprob:
+        tokens = [token, *row.largest(self._sampling.top_logprobs or 0).tokens.tolist()]
+        logprobs = [row.logit(one) - row.log_total for one in tokens]
         chosen, *top = map(TokenLogprob, map(self._prompter.vocabulary.piece, tokens), logprobs)
         return chosen._replace(top=tuple(top))
 

@@ -1,6 +1,5 @@
 """From one row of logits to the next token."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,11 +8,11 @@ from numpy.typing import NDArray
 
 from ..errors import EngineError
 from ..sampling import Sampling
-from .backend import Logits
+from .rows import BLOCK, Logits, Row
 
 GREEDY_BELOW = 1e-5
-BLOCK = 256
-"""Searches look at whole blocks of the vocabulary first, then inside the few that matter."""
+LARGEST_LISTED_TOP_K = 100
+"""Equal logits make a row's head a little shorter than its shortlist."""
 
 
 class Sampler:
@@ -30,21 +29,27 @@ class Sampler:
             (sampling.presence_penalty, sampling.frequency_penalty, sampling.logit_bias)
         )
         self._greedy = sampling.temperature < GREEDY_BELOW or sampling.top_p == 0 or sampling.top_k == 1
+        self._temperature = 1.0 if self._greedy else min(sampling.temperature, 1e9)
 
-    def sample(self, logits: Logits, history: Sequence[int], allowed: NDArray[np.bool_] | None = None) -> int:
+    @property
+    def shortlist_temperature(self) -> float | None:
+        """The temperature that a row's shortlist is to be made for, or `None` if it needs every logit."""
+        return None if self._adjusts or self._sampling.top_k > LARGEST_LISTED_TOP_K else self._temperature
+
+    def sample(self, row: Row, history: Sequence[int], allowed: NDArray[np.bool_] | None = None) -> int:
         """`history` is the prompt and the reply so far."""
         if self._adjusts or allowed is not None:
-            logits = logits.copy()
+            logits = row.whole.copy()
             self._adjust(logits, history)
-        if allowed is not None:
-            # Arithmetic, because a masked write mispredicts a branch on every other token.
-            logits -= ~allowed * np.float32(1e30)
-        token = int(logits.argmax())
-        if not np.isfinite(logits[token]):
+            if allowed is not None:
+                # Arithmetic, because a masked write mispredicts a branch on every other token.
+                logits -= ~allowed * np.float32(1e30)
+            row = Row.of(logits)
+        if not np.isfinite(row.top):
             raise EngineError("The model's output is not a number. Try a higher --precision, or check its weights.")
-        if not self._greedy:
-            token = self._draw(logits, logits[token])
-        self._count(token, len(logits))
+        token = row.likeliest() if self._greedy else self._draw(row)
+        if self._adjusts:
+            self._count(token, len(row.whole))
         return token
 
     def _adjust(self, logits: Logits, history: Sequence[int]) -> None:
@@ -67,26 +72,32 @@ class Sampler:
             self._uses[token] += 1
             self._penalties[token] = sampling.presence_penalty + sampling.frequency_penalty * self._uses[token]
 
-    def _draw(self, logits: Logits, top: np.float32) -> int:
-        """Temperature, then top-k, top-p and min-p, in the order that transformers applies them.
+    def _draw(self, row: Row) -> int:
+        """Temperature, then top-k, top-p and min-p, in the order that transformers applies them."""
+        sampling, temperature = self._sampling, self._temperature
+        tokens, logits = row.largest(sampling.top_k) if sampling.top_k > 0 else row.head
+        weights = row.weights(logits, temperature)
+        head = float(weights.sum())
+        tail = 0.0 if sampling.top_k > 0 else row.tail_weight(temperature)
+        nucleus = sampling.top_p * (head + tail)
+        tail_is_cut = head >= nucleus or bool((weights < sampling.min_p).any())
+        if self._random.random() * (head + tail) < head or tail_is_cut:
+            return int(tokens[self._kept(weights, self._pick(weights), nucleus)])
+        return self._kept(row.weights(row.whole, temperature), self._pick(row.tail_weights(temperature)), nucleus)
 
-        Nothing is sorted. A token is drawn from them all. If it turns out to lie outside top-p, so does every
-        token that is no likelier, and the draw is repeated without them.
-        """
+    def _kept(self, weights: Logits, place: int, nucleus: float) -> int:
+        """Nothing is sorted. If the token that was drawn turns out to lie outside top-p or min-p, so does every
+        token that is no likelier, and the draw is repeated without them."""
         sampling = self._sampling
-        tokens = largest(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
-        weights = relative_weights(logits if tokens is None else logits[tokens], top, min(sampling.temperature, 1e9))
-        nucleus = sampling.top_p * float(weights.sum())
-        if sampling.min_p:
-            weights *= weights >= sampling.min_p
-        while True:
-            place = self._pick(weights)
-            if sampling.top_p == 1 or weights[place] == 1:
+        while weights[place] < 1:
+            likely_enough = weights[place] >= sampling.min_p
+            if likely_enough and sampling.top_p == 1:
                 break
             weights = weights * (weights > weights[place])
-            if weights.sum() < nucleus:
+            if likely_enough and weights.sum() < nucleus:
                 break
-        return place if tokens is None else int(tokens[place])
+            place = self._pick(weights)
+        return place
 
     def _pick(self, weights: Logits) -> int:
         def among(shares: Logits) -> int:
@@ -95,26 +106,3 @@ class Sampler:
 
         start = BLOCK * among(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)))
         return start + among(weights[start : start + BLOCK])
-
-
-def relative_weights(logits: Logits, top: np.float32, temperature: float = 1.0) -> Logits:
-    """Probabilities as shares of the top token's."""
-    scaled = logits - top
-    np.maximum(scaled, np.float32(-60 * temperature), out=scaled)  # denormal results are slow
-    scaled *= np.float32(1 / temperature)
-    return np.exp(scaled, out=scaled)
-
-
-def largest(values: Logits, count: int) -> NDArray[np.intp]:
-    """Where the `count` largest values are, largest first."""
-    count = min(count, len(values))
-    peaks = np.maximum.reduceat(values, np.arange(0, len(values), BLOCK))
-    enough = peaks if count <= len(peaks) else values  # either way, `count` values reach the floor below
-    places = np.flatnonzero(values >= np.partition(enough, -count)[-count])
-    return places[np.argsort(-values[places], kind="stable")[:count]]
-
-
-def log_total(logits: Logits) -> float:
-    """What to take from each logit to make it a log-probability."""
-    top = logits.max()
-    return float(top) + math.log(relative_weights(logits, top).sum())

@@ -172,9 +172,10 @@ class Scheduler:
         prefilling = [request for request in running if request not in decoding]
         written, uncached = [request.written for request in decoding], list(map(self._uncached, prefilling))
         if not self.backend.holds_back_decoding(written, uncached):
+            longest_draft = self.backend.longest_draft(len(decoding)) if self._drafts else 0
             for request in decoding:
                 assert request.slot is not None
-                room = request.limit - len(request.tokens) - 1 if self._drafts else 0
+                room = min(request.limit - len(request.tokens) - 1, longest_draft)
                 draft = request.drafter.draft(room, self.backend.draft_cost, len(decoding))
                 plan[request] = Feed(
                     request.slot, [request.tokens[-1], *draft], 1 + len(draft), request.prompt.pictures
@@ -224,7 +225,8 @@ class Scheduler:
 
     def _run(self, plan: dict[Request, Feed]) -> None:
         started = time.perf_counter()
-        logits = self.backend.step(list(plan.values()))
+        temperatures = [request.shortlist_temperature for request, feed in plan.items() for _ in range(feed.wanted)]
+        rows = self.backend.rows(list(plan.values()), temperatures)
         read = sum(len(feed.tokens) for feed in plan.values() if len(feed.tokens) > feed.wanted)
         if read >= self.backend.smallest_chunk:
             self._seconds_per_token = (time.perf_counter() - started) / read
@@ -238,7 +240,7 @@ class Scheduler:
             if wanted:
                 draft = tokens[len(tokens) - wanted + 1 :]
                 try:
-                    self._slots.rewind(slot, length - len(draft) + request.take(logits[row : row + wanted], draft))
+                    self._slots.rewind(slot, length - len(draft) + request.take(rows[row : row + wanted], draft))
                 except ChatspaceError as error:
                     request.fail(error)
                 row += wanted

@@ -37,9 +37,12 @@ class SnapshotBackend(Backend):
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
         logits = self._forward(feeds)
+        self._extend(feeds)
+        return logits
+
+    def _extend(self, feeds: Sequence[Feed]) -> None:
         for feed in feeds:
             self.lengths[feed.slot] += len(feed.tokens)
-        return logits
 
     def snapshot(self, slot: int) -> None:
         self._snapshots[slot] = [*self._snapshots.get(slot, []), (self.lengths[slot], self._save(slot))][-KEPT:]

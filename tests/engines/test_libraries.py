@@ -13,7 +13,7 @@ import chatspace
 from benchmarks.models import checkpoint, write_gguf
 from chatspace import LoadError, Sampling, Visitor
 from engines.backends.transformers.model import load_model
-from engines.backends.transformers.passes import Packed
+from engines.backends.transformers.paged import Paged
 from engines.options import EngineOptions
 from engines.runtime.backend import Feed
 from engines.sources.hub import fetch
@@ -42,7 +42,6 @@ FAMILIES = {
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32} | LINEAR,
     "mamba": {},
 }
-CANNOT_REWIND = ("lfm2", "qwen3_5_text", "mamba")
 FIRST = [user("Tell me about the old harbour and its ferries, please.")]
 
 
@@ -55,7 +54,7 @@ def turns(reply):
 def test_transformers_writes_what_generate_writes_through_turns_retries_and_edits(family, tmp_path):
     model = tiny_model(tmp_path, family, **FAMILIES[family])
     engine = chatspace.load(tmp_path, "transformers", precision="float32")
-    assert isinstance(engine._scheduler.backend._passes, Packed) == (family not in CANNOT_REWIND)
+    assert isinstance(engine._scheduler.backend._passes, Paged) == (family != "mamba")
     reply = engine.generate(FIRST, GREEDY)
     assert reply == greedy_text(model, engine, FIRST, 12)
     for chat in turns(reply):
@@ -180,6 +179,23 @@ def test_mlx_holds_no_more_memory_than_it_counts_as_chats_leave_a_batch(tmp_path
     for left in range(16, 0, -1):
         backend.step([Feed(slot, [5], 1) for slot in range(left)])
         assert mx.get_active_memory() - before <= sum(map(backend.memory, backend.lengths.values()))
+    backend.close()
+
+
+def test_mlx_gives_back_its_spare_buffers_after_reading_and_while_writing(tmp_path, monkeypatch):
+    import mlx.core as mx
+
+    from engines.backends.mlx import MlxBackend
+
+    tiny_model(tmp_path)
+    options, clear, cleared = EngineOptions(), mx.clear_cache, []
+    backend = MlxBackend(fetch(str(tmp_path), None, options, print), options, print)
+    monkeypatch.setattr("engines.backends.mlx.STEPS_BETWEEN_CLEARING", 4)
+    monkeypatch.setattr(mx, "clear_cache", lambda: cleared.append(backend.lengths[0]) or clear())
+    backend.step([Feed(0, [5] * 100, 1)])
+    for _ in range(8):
+        backend.step([Feed(0, [5], 1)])
+    assert cleared == [0, 102, 106]
     backend.close()
 
 

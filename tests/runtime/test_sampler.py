@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from engines.errors import EngineError, InvalidRequest
-from engines.runtime.sampler import Sampler, log_total
+from engines.runtime.rows import Row
+from engines.runtime.sampler import Sampler
 from engines.sampling import Sampling
 
 ODDS = np.float32([0.05, 0.4, 0.2, 0.05, 0.2, 0.1])
@@ -12,7 +13,7 @@ ODDS = np.float32([0.05, 0.4, 0.2, 0.05, 0.2, 0.1])
 
 def shares(draws=6000, **fields):
     sampler = Sampler(Sampling(**{"seed": 0, "temperature": 1, "top_p": 1, **fields}))
-    return np.bincount([sampler.sample(np.log(ODDS), []) for _ in range(draws)], minlength=6) / draws
+    return np.bincount([sampler.sample(Row.of(np.log(ODDS)), []) for _ in range(draws)], minlength=6) / draws
 
 
 @pytest.mark.parametrize(
@@ -42,9 +43,21 @@ def test_extreme_settings_are_greedy(fields):
     assert shares(50, **fields)[1] == 1
 
 
+@pytest.mark.parametrize("fields", [{}, {"top_p": 0.8}, {"top_p": 0.3}, {"min_p": 0.2}, {"top_p": 0.9, "min_p": 0.3}])
+def test_the_odds_are_right_on_both_sides_of_a_rows_head(fields):
+    weights = np.exp(-np.arange(600) / 200)
+    kept = (weights.cumsum() - weights < fields.get("top_p", 1) * weights.sum()) & (weights >= fields.get("min_p", 0))
+    ranks = np.random.default_rng(0).permutation(600)
+    row = Row.of(np.log(weights, dtype=np.float32)[ranks])
+    sampler = Sampler(Sampling(**{"seed": 0, "temperature": 1, "top_p": 1, **fields}))
+    drawn = ranks[[sampler.sample(row, []) for _ in range(3000)]]
+    expected = (weights * kept).reshape(-1, 60).sum(1) / (weights * kept).sum()
+    assert kept[drawn].all() and np.bincount(drawn // 60, minlength=10) / 3000 == pytest.approx(expected, abs=0.025)
+
+
 def test_a_long_thin_tail_gets_its_share():
     logits, sampler = np.float32([0, *[math.log(1e-4)] * 10_000]), Sampler(Sampling(seed=0, temperature=1, top_p=1))
-    assert np.mean([sampler.sample(logits.copy(), []) > 0 for _ in range(600)]) == pytest.approx(0.5, abs=0.07)
+    assert np.mean([sampler.sample(Row.of(logits), []) > 0 for _ in range(600)]) == pytest.approx(0.5, abs=0.07)
 
 
 @pytest.mark.parametrize("field", ["temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens"])
@@ -57,7 +70,7 @@ def test_a_bad_value_is_refused_by_name(field, value):
 def greedy(logits, count, history=(), **fields):
     sampler, history = Sampler(Sampling(temperature=0, **fields)), list(history)
     for _ in range(count):
-        history.append(sampler.sample(np.float32(logits), history))
+        history.append(sampler.sample(Row.of(np.float32(logits)), history))
     return history[-count:]
 
 
@@ -78,4 +91,4 @@ def test_logits_that_are_not_numbers_are_an_error():
 
 
 def test_log_probabilities_are_normalised():
-    assert log_total(np.log(ODDS) + 7) == pytest.approx(7, abs=1e-5)
+    assert Row.of(np.log(ODDS) + 7).log_total == pytest.approx(7, abs=1e-5)

@@ -5,7 +5,7 @@ import time
 
 from ...runtime.backend import Backend, Feed
 from ...runtime.drafts import Bigrams
-from ...runtime.sampler import log_total
+from ...runtime.rows import Row
 
 LEAD_IN = "... ... ..."
 """It puts the model in the middle of a sentence, and says nothing else."""
@@ -24,7 +24,7 @@ def find_bigrams(backend: Backend) -> Bigrams:
     while len(bigrams) < end and time.monotonic() < deadline:
         tokens = range(len(bigrams), min(len(bigrams) + AT_ONCE, end))
         for slot, logits in enumerate(backend.step([Feed(s, [*unread, token], 1) for s, token in enumerate(tokens)])):
-            bigrams.append((int(logits.argmax()), round(math.exp(logits.max() - log_total(logits)), 3)))
+            bigrams.append((int(logits.argmax()), round(math.exp(logits.max() - Row.of(logits).log_total), 3)))
             unread = lead_in[backend.rewind(slot, len(lead_in)) :]  # a recurrent state goes back to nothing
     for slot in range(AT_ONCE):
         backend.rewind(slot, 0)

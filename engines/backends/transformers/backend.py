@@ -1,7 +1,6 @@
 """transformers as a back end. It tries the model at start-up to find the fastest way that gives the right answer."""
 
 import contextlib
-import copy
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -14,19 +13,29 @@ from ...errors import LoadError
 from ...options import EngineOptions, Report
 from ...prompting.vocabulary import read_vocabulary
 from ...runtime.backend import Feed, Logits
-from ...runtime.drafts import DraftCost
+from ...runtime.budget import cache_budget
+from ...runtime.drafts import LONGEST_DRAFT, DraftCost
+from ...runtime.rows import Row
 from ...runtime.snapshots import SnapshotBackend
 from ...sources.checkpoints import explained, longest_context, read_tokenizer
 from ...sources.source import Source
 from ...system.machine import is_zero_gpu, usable_cores
 from ...vision.processor import Processor
+from .attention import PAGED
+from .graphs import CudaCapture, most_queries
 from .model import best_device, compile_blocks, is_quantised, load_model
-from .passes import PACKED, Packed, Separate, cache_bytes, has_only_attention, with_room
+from .norms import fuse_norms
+from .paged import Paged
+from .pool import PAGE, Pool
+from .separate import Separate, cache_bytes, has_only_attention
+from .shortlists import shortlisted, to_host
 from .vision import TransformersVision
 
 log = logging.getLogger("chatspace")
 
 SAMPLE = "The ferry left the harbour an hour late, because a lorry had stalled on the ramp."
+FIRST_PAGES_ON_A_GPU = 128
+"""Graphs are captured anew whenever the cache grows."""
 
 
 @contextlib.contextmanager
@@ -64,13 +73,15 @@ class TransformersBackend(SnapshotBackend):
             if untried:
                 self._assume_passes()
             else:
-                self._choose_passes()
+                self._choose_passes(fuse=not options.compile)
             if options.compile:
                 report("Compiling the model")
                 compile_blocks(self.model)
                 self._try([3, 1, 2])
         if source.has_vision:
             self._open_vision(source, options, usual_attention)
+        for pool in self._pools:
+            pool.clear()
         if zero_gpu:
             self.memory_limit = 16 * 2**30
             if not untried:
@@ -79,6 +90,22 @@ class TransformersBackend(SnapshotBackend):
         elif device == "cuda":
             self.memory_limit = int(0.8 * torch.cuda.mem_get_info(self.model.device)[0])
         self.chunk_tokens, self.draft_cost = (256, DraftCost(0.12)) if device == "cpu" else (1024, DraftCost(0.03))
+        self.shortlists = device == "cuda"
+        """Whether logits are cut down before they cross to the host."""
+        if device == "cuda" and isinstance(self._passes, Paged):
+            self._set_up_for_cuda(self._passes, options)
+
+    @property
+    def _pools(self) -> list[Pool]:
+        return self._passes.pools if isinstance(self._passes, Paged) else []
+
+    def _set_up_for_cuda(self, paged: Paged, options: EngineOptions) -> None:
+        budget = cache_budget(self, options).total
+        paged.pool.most_pages = budget // max(1, self._with_snapshots(self._token_bytes * PAGE)) + self.max_running
+        paged.pool.fewest_pages = min(FIRST_PAGES_ON_A_GPU, paged.pool.most_pages)
+        if len({weight.device for weight in self.model.parameters()}) == 1:
+            paged.use_graphs(CudaCapture)
+            self.draft_cost = DraftCost(0.005, at_all=0.1)
 
     def _open_vision(self, source: Source, options: EngineOptions, usual_attention: str) -> None:
         try:
@@ -92,13 +119,13 @@ class TransformersBackend(SnapshotBackend):
     def _assume_passes(self) -> None:
         """From the configuration alone, the way that is right for every model."""
         config = self.model.config.get_text_config()
-        self._passes: Separate | Packed = Separate(self.model)
+        self._passes: Separate | Paged = Separate(self.model)
         self._passes.one_by_one = not has_only_attention(self.model)
         self.vocab_size = min(self.model.get_input_embeddings().num_embeddings, config.vocab_size)
         self._slot_bytes, self._token_bytes = 0, 4 * config.num_hidden_layers * config.hidden_size  # at most
         self.rewinds_freely, self.max_running = has_only_attention(self.model, windows=False), 8
 
-    def _choose_passes(self) -> None:
+    def _choose_passes(self, fuse: bool) -> None:
         self._passes = separate = Separate(self.model)
         rows = self.model.get_input_embeddings().num_embeddings
         self._sample = [token % rows for token in self.vocabulary.encode(SAMPLE)[:12]]
@@ -111,7 +138,7 @@ class TransformersBackend(SnapshotBackend):
         separate.forward([Feed(0, self._sample[:1], 1)], {})
         self._token_bytes = cache_bytes(separate.caches[0]) - size
         self._slot_bytes = max(0, size - count * self._token_bytes)
-        can_trim = separate.can_trim(0)
+        can_trim, example = separate.can_trim(0), separate.caches[0]
         self.rewind(0, 0)
 
         def agrees() -> bool:
@@ -123,15 +150,21 @@ class TransformersBackend(SnapshotBackend):
                 log.debug("%s passes don't work on this model: %r", type(self._passes).__name__, error)
                 return False
 
-        if Packed.suits(self.model):
+        if Paged.suits(self.model, example):
             whole_is_text = self.model.config.get_text_config() is self.model.config
             language_model = self.model if whole_is_text else self.model.get_decoder()
             usual = language_model.config._attn_implementation
-            language_model.set_attn_implementation(PACKED)
-            self._passes = Packed(self.model)
+            language_model.set_attn_implementation(PAGED)
+            undo_fusing = fuse_norms(self.model) if fuse else None
+            self._passes = paged = Paged(self.model, example)
+            self.rewinds_freely = paged.states is None
             if agrees():
+                self._token_bytes = paged.pool.row_bytes
+                self._slot_bytes = paged.states.chat_bytes if paged.states else 0
                 return
             language_model.set_attn_implementation(usual)
+            if undo_fusing:
+                undo_fusing()
         self._passes, self.rewinds_freely, self.max_running = separate, can_trim, 8
         separate.one_by_one = not agrees()
 
@@ -147,30 +180,54 @@ class TransformersBackend(SnapshotBackend):
             self.rewind(1, 0)
         return np.concatenate(rows)
 
+    def longest_draft(self, sharing: int) -> int:
+        graphs = self._passes.graphs if isinstance(self._passes, Paged) else None
+        return LONGEST_DRAFT if graphs is None else most_queries(sharing) - 1
+
+    def _logits(self, feeds: Sequence[Feed]) -> Any:
+        return self._passes.forward(feeds, self.lengths)[:, : self.vocab_size]
+
     @torch.inference_mode()
     def _forward(self, feeds: Sequence[Feed]) -> Logits:
         with _memory_errors():
-            return self._passes.forward(feeds, self.lengths)[:, : self.vocab_size].float().cpu().numpy()
+            return to_host(self._logits(feeds))
+
+    @torch.inference_mode()
+    def rows(self, feeds: Sequence[Feed], temperatures: Sequence[float | None]) -> Sequence[Row]:
+        if not self.shortlists:
+            return super().rows(feeds, temperatures)
+        with _memory_errors():
+            rows = shortlisted(self._logits(feeds), temperatures)
+        self._extend(feeds)
+        return rows
 
     @torch.inference_mode()
     def _trim(self, slot: int, length: int) -> None:
-        if length:
-            self._passes.trim(slot, length)
-        else:
-            self._passes.caches.pop(slot, None)
+        self._passes.trim(slot, length)
 
     @torch.inference_mode()
     def _save(self, slot: int) -> Any:
         with _memory_errors():
-            return copy.deepcopy(self._passes.caches[slot])
+            return self._passes.save(slot, self.lengths[slot])
 
     @torch.inference_mode()
     def _restore(self, slot: int, state: Any) -> None:
         with _memory_errors():
-            self._passes.caches[slot] = copy.deepcopy(state)
+            self._passes.restore(slot, state)
 
     def memory(self, length: int) -> int:
-        return self._with_snapshots(self._slot_bytes + self._token_bytes * with_room(length))
+        return self._with_snapshots(self._slot_bytes + self._token_bytes * -(-length // PAGE) * PAGE)
+
+    @torch.inference_mode()
+    def release_memory(self) -> None:
+        with contextlib.suppress(MemoryError), _memory_errors():
+            for pool in self._pools:
+                pool.shrink()
+
+    def prepare(self, spare_bytes: int) -> bool:
+        if self.memory_limit is None:  # main memory, which others may need
+            self.release_memory()
+        return False
 
     def close(self) -> None:
         del self.model, self._passes

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from ....runtime.backend import Logits
-from ....runtime.sampler import log_total
+from ....runtime.rows import Logits, Row
 from .network import Precision
 from .reading import Profile
 
@@ -18,7 +17,7 @@ def mean_kl(reference: Logits, logits: Logits) -> float:
     """The mean KL divergence of each row of `logits` from the same row of `reference`."""
     divergences = []
     for exact, ours in zip(reference, logits, strict=True):
-        p, q = exact - log_total(exact), ours - log_total(ours)
+        p, q = exact - Row.of(exact).log_total, ours - Row.of(ours).log_total
         divergences.append((np.exp(p) * (p - q)).sum())
     return float(np.mean(divergences))
 
