@@ -1,6 +1,6 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
-TORCH := torch==2.13.0
+TORCH := torch==2.16.0
 LLAMA := llama_cpp_python-0.3.38
 
 .PHONY: run test quick lint browser other-browsers
