@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 import logging
 import threading
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 
 from starlette.requests import HTTPConnection
@@ -166,16 +166,23 @@ class Service:
         self._open.add(entry := _Open(visitor))
         return entry
 
-    async def stream(
-        self, prompt: Prompt, sampling: Sampling, visitor: Visitor, pace: Pace
-    ) -> AsyncGenerator[Reply, None]:
+    def stream(self, prompt: Prompt, sampling: Sampling, visitor: Visitor, pace: Pace) -> AsyncGenerator[Reply, None]:
         """The engine's replies to a request that has passed `check`. Close it to cancel the work."""
+        return self.streams([(prompt, sampling)], visitor, pace)[0]
+
+    def streams(
+        self, requests: Sequence[tuple[Prompt, Sampling]], visitor: Visitor, pace: Pace
+    ) -> list[AsyncGenerator[Reply, None]]:
+        """`stream` for requests that start together and are cancelled together."""
 
         def rest() -> float:
             return max(1 / pace.alone, min(len(self._open) / pace.shared, 2))
 
-        sampling = limits.clamped(sampling, self.engine.defaults)
-        replies = self.engine.astream(prompt, sampling, visitor=visitor, rest=rest)
+        engine = self.engine
+        clamped = [(prompt, limits.clamped(sampling, engine.defaults)) for prompt, sampling in requests]
+        return [self._counted(replies, visitor) for replies in engine.astreams(clamped, visitor=visitor, rest=rest)]
+
+    async def _counted(self, replies: AsyncGenerator[Reply, None], visitor: Visitor) -> AsyncGenerator[Reply, None]:
         entry, outcome = self._admit(visitor), "cancelled"
         try:
             async with contextlib.aclosing(replies):

@@ -266,6 +266,12 @@ class Engine(ABC):
         finally:
             pumped.cancel()
 
+    def astreams(
+        self, requests: Sequence[tuple[Prompt, Sampling]], *, visitor: Visitor, rest: Callable[[], float]
+    ) -> list[AsyncGenerator[Reply, None]]:
+        """`astream` for requests that start together and are cancelled together, as Compare's two sides are."""
+        return [self.astream(prompt, sampling, visitor=visitor, rest=rest) for prompt, sampling in requests]
+
     def generate(self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None) -> Reply:
         """The finished reply."""
         last = Reply()

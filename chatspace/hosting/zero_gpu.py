@@ -1,4 +1,4 @@
-"""Running on ZeroGPU, where each reply is written in a forked worker that has a GPU for a short while."""
+"""Running on ZeroGPU, where replies are written in a forked worker that has a GPU for a short while."""
 
 # isort: off
 import spaces  # before torch, which it patches
@@ -12,7 +12,7 @@ import re
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Generator
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
@@ -40,6 +40,7 @@ from chatspace.engines import (
     as_conversation,
     open_engine,
 )
+from chatspace.hosting.shared_call import SharedCall
 from chatspace.service import Service
 
 FIRST_GUESS_TOKENS_PER_SECOND = 25
@@ -49,17 +50,35 @@ SECONDS_TO_FINISH = 2
 SECONDS_PER_PICTURE = 1
 SHORTEST_SECONDS, LONGEST_SECONDS = 8, 60
 """A call is refused when it asks for more than the visitor has left, which may be two minutes a day."""
+SECONDS_BETWEEN_UPDATES = 0.03
 WORKERS_PER_ADDRESS = 2
 FROM_THE_INNER_ENGINE = (
     *("name", "model", "revision", "precision", "context"),
     *("defaults", "system_prompt", "supports", "thinks_by_default", "end_tokens", "why_no_pictures"),
 )
 
+Requests = Sequence[tuple[Prompt, Sampling]]
+
 
 def _duration_for(seconds: int) -> int:
     """`spaces` multiplies what it is given by a factor for the GPU's model, as if we had timed an older one."""
     factor = spaces.zero.client.get_duration_seconds(timedelta(seconds=100), None) / 100
     return int(seconds / factor)
+
+
+def _written_together(engine: Engine, requests: Requests, visitor: Visitor, deadline: float) -> Generator[list[Reply]]:
+    """The engine writes all open replies while any one is read. Few updates are sent, since each is pickled whole."""
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(contextlib.closing(engine.replies(*one, visitor=visitor))) for one in requests]
+        replies, sent = [Reply()] * len(streams), -math.inf
+        while not all(reply.finish_reason for reply in replies):
+            replies = [old if old.finish_reason else next(stream) for old, stream in zip(replies, streams, strict=True)]
+            now = time.monotonic()
+            if now > deadline:  # end cleanly, so that they can be continued
+                replies = [reply.with_fields(finish_reason=reply.finish_reason or "length") for reply in replies]
+            if now > sent + SECONDS_BETWEEN_UPDATES or all(reply.finish_reason for reply in replies):
+                sent = now
+                yield replies
 
 
 class ZeroGpuEngine(Engine):
@@ -73,17 +92,11 @@ class ZeroGpuEngine(Engine):
         for name in FROM_THE_INNER_ENGINE:
             setattr(self, name, getattr(inner, name))
 
-        def write(
-            seconds: int, prompt: Prompt, sampling: Sampling, visitor: Visitor
-        ) -> Generator[Reply | ChatspaceError]:
+        def write(seconds: int, requests: Requests, visitor: Visitor) -> Generator[list[Reply] | ChatspaceError]:
             """Runs in the worker. Errors are yielded, since one that is raised comes back as a bare class name."""
             deadline = time.monotonic() + seconds - SECONDS_TO_START - SECONDS_TO_FINISH / 2
             try:
-                for reply in inner.replies(prompt, sampling, visitor=visitor):
-                    if time.monotonic() > deadline:  # end cleanly, so that it can be continued
-                        yield reply.with_fields(finish_reason=reply.finish_reason or "length")
-                        return
-                    yield reply
+                yield from _written_together(inner, requests, visitor, deadline)
             except ChatspaceError as error:
                 yield error
 
@@ -98,33 +111,48 @@ class ZeroGpuEngine(Engine):
     def stream(
         self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None
     ) -> Generator[Reply, None, None]:
-        sampling, visitor = (sampling or Sampling()).over(self.defaults), visitor or Visitor()
-        chat = as_conversation(prompt)
-        self.check_pictures(chat)
-        prompt = chat or prompt  # so that the worker gets its pictures as they have been read here
-        rendered = self.render(prompt, sampling)  # a bad request costs no quota
-        waiting = Reply(prompt_tokens=len(rendered.tokens), dropped_messages=rendered.dropped_messages)
+        with contextlib.closing(self._call([(prompt, sampling or Sampling())], visitor or Visitor())) as call:
+            for [reply] in call:
+                yield reply
+
+    def astreams(
+        self, requests: Requests, *, visitor: Visitor, rest: Callable[[], float]
+    ) -> list[AsyncGenerator[Reply, None]]:
+        """They share one call, and so one wait and one share of the quota."""
+        if len(requests) < 2:
+            return super().astreams(requests, visitor=visitor, rest=rest)
+        call = SharedCall(self._call(requests, visitor))
+        return [call.side(index).astream("", rest=rest) for index in range(len(requests))]
+
+    def _call(self, asked: Requests, visitor: Visitor) -> Generator[list[Reply]]:
+        requests, waiting, tokens, pictures = [], [], 0, set()
+        for prompt, own in asked:
+            chat, sampling = as_conversation(prompt), own.over(self.defaults)
+            self.check_pictures(chat)
+            requests.append((chat or prompt, sampling))  # so that the worker gets its pictures as they have been read
+            rendered = self.render(*requests[-1])  # a bad request costs no quota
+            waiting.append(Reply(prompt_tokens=len(rendered.tokens), dropped_messages=rendered.dropped_messages))
+            tokens = max(tokens, min(sampling.max_tokens, (self.context or LONGEST_REPLY) - len(rendered.tokens)))
+            pictures |= {image.digest for image in chat.images} if chat else set()
         while not self._take_turn(visitor.address):
-            yield waiting.with_fields(queue_position=1)
+            yield [reply.with_fields(queue_position=1) for reply in waiting]
         try:
-            yield waiting.with_fields(waiting_for="a GPU")
-            room = (self.context or LONGEST_REPLY) - len(rendered.tokens)
-            seconds = self._seconds_for(min(sampling.max_tokens, room), len(chat.images) if chat else 0)
-            yield from self._on_a_gpu(seconds, prompt, sampling, visitor)
+            yield [reply.with_fields(waiting_for="a GPU") for reply in waiting]
+            yield from self._on_a_gpu(self._seconds_for(tokens, len(pictures)), requests, visitor)
         finally:
             with self._turns:
                 self._workers -= Counter([visitor.address])
                 self._turns.notify_all()
 
-    def _on_a_gpu(self, seconds: int, *request: Any) -> Generator[Reply, None, None]:
+    def _on_a_gpu(self, seconds: int, *request: Any) -> Generator[list[Reply]]:
         try:
-            with contextlib.closing(self._write(seconds, *request)) as replies:
-                for reply in replies:
-                    if isinstance(reply, ChatspaceError):
-                        raise reply
-                    if reply.finish_reason and reply.completion_tokens >= 16:
-                        self._speeds.append(reply.tokens_per_second)
-                    yield reply
+            with contextlib.closing(self._write(seconds, *request)) as updates:
+                for replies in updates:
+                    if isinstance(replies, ChatspaceError):
+                        raise replies
+                    if all(reply.finish_reason for reply in replies):
+                        self._speeds.extend(one.tokens_per_second for one in replies if one.completion_tokens >= 16)
+                    yield replies
         except gr.Error as error:
             words = html.unescape(re.sub("<[^>]*>", "", error.message))
             left = re.search(r"(\d+)s left", words)

@@ -125,9 +125,7 @@ class Handlers:
 
     async def _write(self, run: Run[Progress], requests: list[tuple[Prompt, Sampling]]) -> None:
         progress = run.state
-        with Streams(
-            [self._service.stream(*request, progress.visitor, PACE) for request in requests], run.wake
-        ) as streams:
+        with Streams(self._service.streams(requests, progress.visitor, PACE), run.wake) as streams:
             while not (streams.accepted or streams.error):
                 await streams.wait()
             if streams.error and not streams.accepted:

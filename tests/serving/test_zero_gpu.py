@@ -11,6 +11,7 @@ from gradio_client import Client
 import chatspace
 from benchmarks.clients import events, patched
 from benchmarks.servers import running
+from chatspace.hosting.shared_call import SharedCall
 from tests.fakes import Seer, image_part, picture_file, until, user
 from tests.stand_in_hub import serving
 from tests.tiny_models import ONLY_ASCII, tiny_model
@@ -92,6 +93,14 @@ def test_replies_come_from_a_forked_worker_within_the_visitors_quota(tmp_path):
                     shown.add(repr(view := patched(view, change)))
             assert dict(calls)["schedule"]["token"] == "page" and any("Waiting for a GPU" in one for one in shown)
 
+            before, view = count("schedule"), None
+            sent |= {"id": "b" * 32, "chat": {"settings": {"mode": "Compare", "max_tokens": 30, "b_max_tokens": 5}}}
+            with httpx2.stream("POST", f"{server.url}/chatspace/start", json=sent) as run:
+                for change in events(run):
+                    view = patched(view, change)
+            written = [node["stats"]["completion_tokens"] for node in view["nodes"] if node["role"] == "assistant"]
+            assert written == [30, 5] and count("schedule") == before + 1
+
             left[0] = 3
             with pytest.raises(Exception, match=r"exceeded your ZeroGPU quota.*3s left"):
                 Client(server.url, headers={"x-ip-token": "visitor"}, verbose=False).predict("Hello", api_name="/chat")
@@ -105,19 +114,59 @@ def test_pictures_reach_the_worker_and_add_to_its_time(monkeypatch):
     from chatspace.hosting.zero_gpu import SECONDS_PER_PICTURE, ZeroGpuEngine
 
     engine, asked = ZeroGpuEngine(Seer()), []
-    write, question = engine._write, user([image_part(picture_file())] * 2)
+    write, question = engine._write, user([image_part(picture_file()), image_part(picture_file(size=(9, 9)))])
 
     def in_a_worker(seconds, *request):
         asked.append(seconds)
         return write(seconds, *pickle.loads(pickle.dumps(request)))
 
     monkeypatch.setattr(engine, "_write", in_a_worker)
-    assert [engine.generate([one]) for one in (user("a"), question)] == ["a", "<red 40x30>" * 2]
+    assert [engine.generate([one]) for one in (user("a"), question)] == ["a", "<red 40x30><red 9x9>"]
     assert asked[1] - asked[0] == 2 * SECONDS_PER_PICTURE
     blind = Seer()
     blind.supports, blind.why_no_pictures = frozenset(), "It has no eyes."
     with pytest.raises(chatspace.InvalidRequest, match="no eyes"):
         ZeroGpuEngine(blind).generate([question])
+
+
+def test_a_call_asks_for_the_time_that_the_measured_speed_needs():
+    from chatspace.hosting.zero_gpu import ZeroGpuEngine
+
+    class Fast(Seer):
+        def stream(self, *_, **__):
+            yield chatspace.Reply("a", completion_tokens=201, seconds=1.0, finish_reason="stop")
+
+    engine, asked = ZeroGpuEngine(Fast()), []
+    write = engine._write
+    engine._write = lambda seconds, *request: asked.append(seconds) or write(seconds, *request)
+    for _ in range(2):
+        engine.generate([user("a")], chatspace.Sampling(max_tokens=1000))
+    assert asked == [45, 12]
+
+
+def test_a_shared_call_ends_with_its_last_side_with_a_cancelled_one_or_with_its_error():
+    ended = []
+
+    def call(error=None):
+        try:
+            yield [chatspace.Reply("a", finish_reason="stop"), chatspace.Reply("b")]
+            if error:
+                raise error
+            yield [chatspace.Reply("a", finish_reason="stop"), chatspace.Reply("bc", finish_reason="stop")]
+        finally:
+            ended.append(True)
+
+    shared = SharedCall(call())
+    assert list(shared.follow(0)) == ["a"] and not ended
+    assert list(shared.follow(1)) == ["b", "bc"] and len(ended) == 1
+    shared = SharedCall(call())
+    next(side := shared.follow(1))
+    side.close()
+    assert len(ended) == 2
+    shared = SharedCall(call(chatspace.Busy("No quota")))
+    for _ in range(2):
+        with pytest.raises(chatspace.Busy, match="No quota"):
+            list(shared.follow(1))
 
 
 @pytest.mark.parametrize(
