@@ -12,7 +12,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.models import SMALL, checkpoint
-from engines.backends.transformers.backend import TransformersBackend
+from engines.backends.transformers.backend import SAMPLE, TransformersBackend
 from engines.options import EngineOptions
 from engines.runtime.backend import Feed
 from engines.runtime.sampler import Sampler
@@ -31,17 +31,18 @@ class Count(NamedTuple):
     waits: int
 
 
-def count_step(backend: TransformersBackend, chats: int) -> Count:
+def count_step(backend: TransformersBackend, chats: int, sampling: Sampling) -> Count:
     """One token each for chats of different lengths, up to and including the sampler."""
-    backend.step([Feed(slot, range(40 + 5 * slot), 0) for slot in range(chats)])
-    sampler, copies, numpy = Sampler(Sampling(seed=0)), [], torch.Tensor.numpy
+    text = backend.vocabulary.encode(SAMPLE * 9)
+    backend.step([Feed(slot, text[: 40 + 5 * slot], 0) for slot in range(chats)])
+    sampler, copies, numpy = Sampler(sampling), [], torch.Tensor.numpy
 
     def counted(tensor: Any) -> Any:
         copies.append(tensor.nbytes)
         return numpy(tensor)
 
     with mock.patch.object(torch.Tensor, "numpy", counted), profile(activities=[ProfilerActivity.CPU]) as record:
-        feeds = [Feed(slot, [7], 1) for slot in range(chats)]
+        feeds = [Feed(slot, [text[40 + 5 * slot]], 1) for slot in range(chats)]
         for row in backend.rows(feeds, [sampler.shortlist_temperature] * chats):
             sampler.sample(row, [])
     for slot in range(chats):
@@ -56,8 +57,9 @@ def main() -> None:
     folder = checkpoint(sys.argv[1] if sys.argv[1:] else SMALL)
     backend = TransformersBackend(fetch(str(folder), None, options, print), options, print)
     backend.shortlists = True  # as on a GPU
-    count_step(backend, 16)  # so that the cache needn't grow
-    one, many = count_step(backend, 1), count_step(backend, 16)
+    sampling = Sampling(seed=0)
+    count_step(backend, 16, sampling)  # so that the cache needn't grow
+    one, many = count_step(backend, 1, sampling), count_step(backend, 16, sampling)
     print(f"1 chat: {one}\n16 chats: {many}\nOperations, 16 chats to 1: {many.operations / one.operations:.2f}")
 
 

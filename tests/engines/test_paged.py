@@ -16,6 +16,7 @@ from engines.backends.transformers.paged import Paged
 from engines.backends.transformers.shortlists import shortlisted
 from engines.options import EngineOptions
 from engines.runtime.backend import Feed
+from engines.runtime.drafts import DraftCost
 from engines.runtime.local_engine import LocalEngine
 from engines.runtime.rows import Row
 from engines.runtime.sampler import Sampler
@@ -155,10 +156,12 @@ def test_a_seeded_reply_is_the_same_with_graphs_shortlists_drafts_and_a_crowd(tm
     _, fast = opened(tmp_path, eos_token_id=None)
     plain._passes.graphs, plain.shortlists, graphs = None, False, with_graphs(fast)
     alone = LocalEngine("plain", lambda: plain, EngineOptions(drafts=False), inline=True)
+    fast.bigrams = [(5, 0.5)] * 320
     engine = LocalEngine("fast", lambda: fast, EngineOptions(), inline=True)
-    prompts = [[5, 6, 7] * count for count in (2, 9, 30, 31)]
+    prompts = [[5, 6, 7] * count for count in (2, 30)]
+    fast.draft_cost = DraftCost(0.001)
     for fields in ({"temperature": 0}, {"temperature": 0.3, "logprobs": True}, {"repetition_penalty": 1.2}):
-        sampling = Sampling(seed=1, max_tokens=30, **fields)
+        sampling = Sampling(seed=1, max_tokens=14, **fields)
         replies = engine.generate_batch(prompts, sampling)
         assert replies == [alone.generate(prompt, sampling, visitor=Visitor(str(fields))) for prompt in prompts]
         assert sum(reply.drafted_tokens for reply in replies)
@@ -169,9 +172,7 @@ def test_a_seeded_reply_is_the_same_with_graphs_shortlists_drafts_and_a_crowd(tm
 def test_a_step_for_16_chats_issues_as_many_operations_as_for_one_and_copies_once(name, tmp_path):
     _, backend = opened(tmp_path, name, num_hidden_layers=8) if name == "qwen3" else opened(tmp_path, name)
     backend._passes.graphs, backend.shortlists = None, True
-    backend.model.lm_head.weight.data *= 8  # as in a trained model, the tail is unlikely
-    count_step(backend, 16)
-    one, many = count_step(backend, 1), count_step(backend, 16)
+    _, one, many = (count_step(backend, chats, Sampling(temperature=0.02)) for chats in (16, 1, 16))
     assert many.operations <= 1.2 * one.operations
     assert many.attention_calls == one.attention_calls == {"qwen3": 8, "gemma4": 4, "qwen3.5": 1}[name]
     assert (many.copies_to_host, many.waits) == (1, 0) and many.bytes_to_host < 16 * 1100

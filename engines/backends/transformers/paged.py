@@ -42,10 +42,14 @@ class Paged:
 
     @staticmethod
     def suits(model: Any, example: Any) -> bool:
+        """Whether it is worth a trial. Qwen3.5 takes any attention, but doesn't say so."""
+        if type(example) is not cache_utils.DynamicCache:
+            return False
+        kinds = {type(layer) for layer in example.layers}
+        is_hybrid = bool(kinds & set(RECURRENT_LAYERS)) and kinds != {cache_utils.LinearAttentionLayer}
         return (
-            bool(model.is_backend_compatible())
-            and type(example) is cache_utils.DynamicCache
-            and all(type(layer) in STATELESS_LAYERS + RECURRENT_LAYERS for layer in example.layers)
+            (is_hybrid or bool(model.is_backend_compatible()))
+            and kinds <= {*STATELESS_LAYERS, *RECURRENT_LAYERS}
             and not getattr(model.config.get_text_config(), "attention_chunk_size", None)
         )
 
