@@ -23,14 +23,11 @@ lint: .venv/installed-dev
 # On Linux, PyPI's torch brings gigabytes of CUDA. Without a GPU, try the CPU build first, unless pip has been
 # given a folder of wheels.
 CPU_INDEX := $(if $(shell command -v nvidia-smi)$(PIP_FIND_LINKS),,--index-url https://download.pytorch.org/whl/cpu)
-define environment
-	$(PYTHON) -m venv $(1)
-	$(1)/bin/pip install -q --upgrade pip
-	$(1)/bin/pip install -q --retries 1 $(CPU_INDEX) $(TORCH) || $(1)/bin/pip install -q $(TORCH)
-endef
 
 .venv/installed: requirements.txt
-	$(call environment,.venv)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --upgrade pip
+	$(BIN)/pip install -q --retries 1 $(CPU_INDEX) $(TORCH) || $(BIN)/pip install -q $(TORCH)
 	$(BIN)/pip install -q -e .
 	touch $@
 
@@ -39,10 +36,13 @@ endef
 	$(BIN)/pip install -q -e ".[dev,llama-cpp,mlx,bnb]"
 	touch $@
 
-# gptqmodel pins other versions of NumPy and more, so it is tested in an environment of its own.
-.venv-gptq/installed: requirements.txt pyproject.toml
-	$(call environment,.venv-gptq)
-	.venv-gptq/bin/pip install -q -e ".[gptq]"
+# gptqmodel pins other versions of NumPy and more, so it is tested in an environment of its own. That lies on top of
+# .venv, so it holds only what differs, and no second torch.
+SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+.venv-gptq/installed: .venv/installed-dev
+	$(BIN)/python -m venv .venv-gptq
+	$(BIN)/python $(SITE) > "$$(.venv-gptq/bin/python $(SITE))/below.pth"
+	.venv-gptq/bin/pip install -q -e ".[gptq]" $(TORCH)
 	touch $@
 
 # From llama.cpp's source: real chat templates and vocabularies, and its converter.

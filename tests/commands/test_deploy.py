@@ -49,7 +49,7 @@ def test_a_new_space_gets_its_files_variables_and_secrets(hub, capsys):
     assert not any(b"secret-word" in data for data in space.files.values())
     assert not any(b"hf_owner" in body for _, _, body in hub.requests)
     card = SpaceCard(space.files["README.md"].decode()).data
-    assert (card.title, card.sdk, card.python_version) == ('My: "demo"', "gradio", "3.12")
+    assert (card.title, card.sdk, card.python_version) == ('My: "demo"', "gradio", "3.14")
 
 
 def test_an_update_replaces_old_files_and_settings_and_keeps_the_password(hub):
@@ -62,6 +62,7 @@ def test_an_update_replaces_old_files_and_settings_and_keeps_the_password(hub):
     )
     assert space.secrets == {"CHATSPACE_API_KEY": "k", "HF_TOKEN": "hf_owner"}
     assert b"torch==2.13.0" in space.files["requirements.txt"]
+    assert SpaceCard(space.files["README.md"].decode()).data.python_version == "3.12"
 
 
 def test_an_update_can_leave_a_remote_server_and_its_key_never_goes_to_the_next(hub, monkeypatch):

@@ -31,7 +31,9 @@ LLAMA_WHEELS = [
     "--extra-index-url https://abetlen.github.io/llama-cpp-python/whl/cpu",
     "--only-binary llama-cpp-python",
 ]
-ZERO_GPU_TORCH = "torch==2.13.0"
+PYTHON = "3.14"
+ZERO_GPU_PYTHON, ZERO_GPU_TORCH = "3.12", "torch==2.13.0"
+"""The newest that ZeroGPU is known to take."""
 
 
 def _shipped_file(name: str) -> Path:
@@ -68,7 +70,7 @@ class SpacePlan:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / name)
         (folder / "requirements.txt").write_text(requirements, encoding="utf-8")
-        (folder / "README.md").write_text(self._readme(), encoding="utf-8")
+        (folder / "README.md").write_text(self._readme(hardware), encoding="utf-8")
 
     def requirements(self, hardware: str) -> str:
         settings = self.settings
@@ -97,7 +99,7 @@ class SpacePlan:
             lines.insert(0, CPU_TORCH)
         return "\n".join([*lines, *extras, *self.own_requirements, ""])
 
-    def _readme(self) -> str:
+    def _readme(self, hardware: str) -> str:
         repo = split_name(self.settings.model).repo
         name = repo.rpartition("/")[2]
         front: dict[str, Any] = {
@@ -105,7 +107,7 @@ class SpacePlan:
             "emoji": "💬",
             "sdk": "gradio",
             "sdk_version": importlib.metadata.version("gradio"),
-            "python_version": "3.12",
+            "python_version": ZERO_GPU_PYTHON if hardware.startswith("zero") else PYTHON,
             "app_file": "app.py",
             "short_description": f"Chat with {name}"[:60],
             **({} if self.settings.base_url or self.settings.plug_in else {"models": [repo]}),
