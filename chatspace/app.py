@@ -116,7 +116,7 @@ class App:
         if is_zero_gpu():
             from chatspace.hosting.zero_gpu import prepare
 
-            app = prepare(self.service, self.demo, app)
+            app = prepare(self.service, app)
         proxies = list(self.settings.trusted_proxy)
         if on_a_space():
             proxies += PROXIES

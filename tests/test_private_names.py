@@ -12,7 +12,6 @@ from benchmarks.servers import ROOT
 
 NAMES = {
     "gradio.blocks": ["Blocks.validate_queue_settings", "Blocks.run_startup_events"],
-    "gradio.context": ["LocalContext.blocks", "LocalContext.request"],
     "markdown_it.rules_inline.emphasis": ["tokenize"],
     "numba.core.cgutils": [
         "alloca_once_value",

@@ -14,12 +14,8 @@ import time
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from datetime import timedelta
-from types import SimpleNamespace
 from typing import Any
 
-import gradio as gr
-from fastapi import Request
-from gradio.context import LocalContext
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chatspace.engines import (
@@ -56,8 +52,13 @@ FROM_THE_INNER_ENGINE = (
     *("name", "model", "revision", "precision", "context"),
     *("defaults", "system_prompt", "supports", "thinks_by_default", "end_tokens", "why_no_pictures"),
 )
+NO_GPU_NOW = (
+    spaces.zero.ZeroGPUQuotaExceeded,
+    spaces.zero.ZeroGPUPendingCreditsExceeded,
+    spaces.zero.ZeroGPUQueueTimeout,
+)
 
-Requests = Sequence[tuple[Prompt, Sampling]]
+type Requests = Sequence[tuple[Prompt, Sampling]]
 
 
 def _duration_for(seconds: int) -> int:
@@ -153,11 +154,11 @@ class ZeroGpuEngine(Engine):
                     if all(reply.finish_reason for reply in replies):
                         self._speeds.extend(one.tokens_per_second for one in replies if one.completion_tokens >= 16)
                     yield replies
-        except gr.Error as error:
-            words = html.unescape(re.sub("<[^>]*>", "", error.message))
+        except spaces.zero.ZeroGPUException as error:
+            words = html.unescape(re.sub("<[^>]*>", "", error.detail["message"]))
             left = re.search(r"(\d+)s left", words)
             if not (left and SHORTEST_SECONDS <= int(left[1]) < seconds):
-                raise (Busy(words, 600) if "quota" in (error.title + words).lower() else EngineError(words)) from None
+                raise (Busy(words, 600) if isinstance(error, NO_GPU_NOW) else EngineError(words)) from None
             yield from self._on_a_gpu(int(left[1]), *request)  # most replies need far less than max_tokens
 
     def _take_turn(self, address: str) -> bool:
@@ -180,20 +181,18 @@ def _open(options: EngineOptions, defaults: Sampling, report: Report) -> Engine:
     return ZeroGpuEngine(open_engine(options.model_copy(update={"engine": "transformers"}), defaults, report))
 
 
-def prepare(service: Service, demo: gr.Blocks, app: ASGIApp) -> ASGIApp:
+def prepare(service: Service, app: ASGIApp) -> ASGIApp:
     """Load the model and announce it, which must come before the first request. Returns `app`, fit for ZeroGPU."""
     if not service.ready:
         service.load(_open)
     if service.failure:
         raise service.failure
-    spaces.zero.startup()
+    spaces.zero.zerogpu_startup()
 
-    async def as_in_a_gradio_event(scope: Scope, receive: Receive, send: Send) -> None:
-        """From there `spaces` takes the caller's quota token, and the port whose connections a worker must close."""
-        if scope["type"] == "http":
-            demo.server = SimpleNamespace(config=SimpleNamespace(port=scope["server"][1]))  # type: ignore[assignment]
-            LocalContext.blocks.set(demo)
-            LocalContext.request.set(gr.Request(Request(scope)))
-        await app(scope, receive, send)
+    async def with_the_callers_quota(scope: Scope, receive: Receive, send: Send) -> None:
+        """`spaces` takes the caller's token, and the port whose connections a worker must close. It isn't told of a
+        lost connection, at which it would give up a run's place in the queue."""
+        middleware = spaces.zero.ZeroGPUMiddleware(lambda *_: app(scope, receive, send), skip_zerogpu_startup=True)
+        await middleware(scope, receive, send)
 
-    return as_in_a_gradio_event
+    return with_the_callers_quota

@@ -11,6 +11,7 @@ from gradio_client import Client
 import chatspace
 from benchmarks.clients import events, patched
 from benchmarks.servers import running
+from chatspace.engines import Busy
 from chatspace.hosting.shared_call import SharedCall
 from tests.fakes import Seer, image_part, picture_file, until, user
 from tests.stand_in_hub import serving
@@ -163,9 +164,9 @@ def test_a_shared_call_ends_with_its_last_side_with_a_cancelled_one_or_with_its_
     next(side := shared.follow(1))
     side.close()
     assert len(ended) == 2
-    shared = SharedCall(call(chatspace.Busy("No quota")))
+    shared = SharedCall(call(Busy("No quota")))
     for _ in range(2):
-        with pytest.raises(chatspace.Busy, match="No quota"):
+        with pytest.raises(Busy, match="No quota"):
             list(shared.follow(1))
 
 

@@ -95,6 +95,7 @@ class SpacePlan:
         lines = [line for line in lines if line and not line.startswith(left_out)]
         if hardware.startswith("zero"):
             lines = [ZERO_GPU_TORCH if re.match(r"torch\b", line) else line for line in lines]
+            extras.append("spaces>=0.53")
         if hardware.startswith("cpu"):
             lines.insert(0, CPU_TORCH)
         return "\n".join([*lines, *extras, *self.own_requirements, ""])
