@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Generic, TypeVar
 
 from chatspace import limits
 from chatspace.engines import Busy, NotFound
@@ -18,10 +17,8 @@ PULSE_SECONDS = 1
 """A follower hears something this often, so that it can tell a dead connection."""
 MOST_FOLLOWERS = 3
 
-S = TypeVar("S")
 
-
-class Run(Generic[S]):
+class Run[S]:
     """The work changes `state` and calls `publish`. Only the latest state counts, so catching up costs nothing."""
 
     def __init__(self, state: S, hold: Hold) -> None:
@@ -66,7 +63,7 @@ class Run(Generic[S]):
                 self._unread = asyncio.get_running_loop().call_later(UNREAD_SECONDS, self.cancel)
 
 
-class Runs(Generic[S]):
+class Runs[S]:
     """Used only on the event loop. A run's key is a secret that its owner made up, since an address can change."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from .errors import InvalidRequest, TooLarge
 from .parts import Image
@@ -19,7 +19,7 @@ from .text_files import typed_path
 if TYPE_CHECKING:
     from PIL.Image import Image as Pixels
 
-PictureSource: TypeAlias = "Image | Pixels | bytes | str | os.PathLike[str]"
+type PictureSource = "Image | Pixels | bytes | str | os.PathLike[str]"
 
 PICTURE_BYTES = 32 * 2**20
 PICTURE_PIXELS = 80_000_000

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request
 from fastapi.sse import EventSourceResponse, format_sse_event
@@ -41,8 +41,6 @@ STATIC_PATH = "/static-" + digest([path.read_bytes() for path in STATIC_FILES.va
 """Named for its content, so that no browser runs last week's script."""
 UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
-M = TypeVar("M", bound=BaseModel)
-
 
 class AboutChat(BaseModel):
     chat: ChatRecord
@@ -58,7 +56,7 @@ class Rating(AboutNode):
     comment: str = Field(default="", max_length=limits.COMMENT_CHARACTERS)
 
 
-def _validated(model: type[M], body: bytes) -> M:
+def _validated[M: BaseModel](model: type[M], body: bytes) -> M:
     try:
         return model.model_validate_json(body)
     except ValidationError as error:
@@ -85,7 +83,7 @@ def build_routes(
     routes = APIRouter()
     files = Lane("files", threads=4, per_address=1)
 
-    async def handle(request: Request, model: type[M], work: Callable[[M], Any]) -> Any:
+    async def handle[M: BaseModel](request: Request, model: type[M], work: Callable[[M], Any]) -> Any:
         """A chat can be long, so it is read and worked on on a thread."""
         body = await request.body()
         try:

@@ -1,12 +1,10 @@
 """Reading a text that arrives in pieces, as if it were all there."""
 
 from collections.abc import Callable, Generator, Sequence
-from typing import TypeVar
 
 import regex
 
-T = TypeVar("T")
-Reading = Generator[None, None, T]
+type Reading[T] = Generator[None, None, T]
 """A step of a parser. It yields when it needs more text, and returns what it read."""
 Pattern = regex.Pattern[str]
 Match = regex.Match[str]
@@ -82,7 +80,7 @@ def literal(text: str) -> Pattern:
     return regex.compile(regex.escape(text))
 
 
-def read_whole(text: str, read: Callable[[Scanner], Reading[T]]) -> T:
+def read_whole[T](text: str, read: Callable[[Scanner], Reading[T]]) -> T:
     scanner = Scanner()
     scanner.feed(text)
     scanner.ended = True
