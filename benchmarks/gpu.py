@@ -47,7 +47,7 @@ def write_model(name: str, folder: str) -> None:
 
 
 def prompt(length: int = PROMPT) -> list[int]:
-    return random.integers(256, VOCABULARY, length).tolist()  # type: ignore[no-any-return]
+    return random.integers(256, VOCABULARY, length).tolist()
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -147,17 +147,26 @@ def _backend(name: str, options: EngineOptions) -> Callable[..., Any]:
 
 def _open_local(options: EngineOptions, report: Report) -> Engine:
     from .runtime.local_engine import LocalEngine
+    from .siblings import open_sibling
     from .sources.adapters import with_adapter_merged
     from .sources.hub import fetch, with_tokenizer
 
+    if not options.drafts and (options.draft_model or "none").lower() != "none":
+        raise LoadError("--draft-model needs drafts: leave out --no-drafts.")
     if options.engine != "auto":
         _backend(options.engine, options)  # refuse before a long download, not after
     source = fetch(options.model, options.revision, options, report)
     source = (with_adapter_merged if source.is_adapter else with_tokenizer)(source, options, report)
     candidates, passed_over = _candidates(options, source), ""
+
+    def build_with_sibling(name: str, build: Callable[..., Any]) -> Any:
+        backend = build(source, options, report)
+        backend.sibling = open_sibling(backend, source, name, build, options, report)
+        return backend
+
     for name, own_reason in candidates:
         reason = own_reason or passed_over
-        build = partial(_backend(name, options), source, options, report)
+        build = partial(build_with_sibling, name, _backend(name, options))
         if bool(source.gguf) != (name == "llama-cpp"):
             has = "is a GGUF file, which only llama-cpp runs" if source.gguf else "has no GGUF file for llama-cpp"
             raise LoadError(f"{options.model} {has}: use --engine auto.")

@@ -49,6 +49,11 @@ class EngineOptions(BaseModel):
         default=None, ge=1, description="Megabytes for chats' caches. Default: up to a quarter of what is free."
     )
     drafts: bool = Field(default=True, description="Guess tokens ahead, and keep those that the model picks too.")
+    draft_model: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A smaller model that guesses tokens ahead, or none. Default: a known sibling, where it pays.",
+    )
     prompt_format: str | None = Field(default=None, description="A format's name, or a Jinja chat template file.")
     system_prompt: str | None = Field(default=None, description="The system prompt that chats start with.")
 

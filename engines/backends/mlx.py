@@ -55,7 +55,8 @@ class MlxBackend(SnapshotBackend):
         bits = (config.get("quantization") or {}).get("bits")
         dtype = str(tree_flatten(self._model.parameters())[0][1].dtype).rpartition(".")[2]
         self.precision = f"{bits}-bit" if bits else dtype
-        self.chunk_tokens, self.draft_cost = (512, DraftCost(0.25)) if mx.metal.is_available() else (32, DraftCost(1))
+        self.chunk_tokens, row_cost = (512, 0.25) if mx.metal.is_available() else (32, 1)
+        self.draft_cost = DraftCost(row_cost, is_guess=True)
 
         probe = make_prompt_cache(self._model)
         self.vocab_size = self._model(mx.array([[0]]), cache=probe).shape[-1]

@@ -22,6 +22,14 @@ class Feed(NamedTuple):
     """All of the slot's, encoded. Tokens that see each other come in one feed."""
 
 
+class Sibling(NamedTuple):
+    """A draft model."""
+
+    backend: "Backend"
+    size: float
+    """As a share of the model's."""
+
+
 class Backend(ABC):
     """A model with a cache per slot. It is built on one thread and only ever called on that one.
 
@@ -43,6 +51,7 @@ class Backend(ABC):
     draft_cost: DraftCost = DraftCost(0.1)
     bigrams: Bigrams = ()
     """Worth finding where `draft_cost` is low."""
+    sibling: Sibling | None = None
     rewinds_freely: bool = True
     """False for a cache that can only go back to a `snapshot`."""
     memory_limit: int | None = None

@@ -19,6 +19,19 @@ class DraftCost(NamedTuple):
 
     each: float
     at_all: float = 0.0
+    is_guess: bool = False
+    """Then `each` is measured as replies are written."""
+
+    def shared_by(self, replies: int) -> "DraftCost":
+        """As shares of a step with one token for each of so many."""
+        step = 1 + self.each * (replies - 1)
+        return self._replace(each=self.each / step, at_all=self.at_all / step)
+
+
+class Guess(NamedTuple):
+    token: int
+    odds: float
+    """If the guesses before it are right."""
 
 
 @dataclass(slots=True)
@@ -65,21 +78,23 @@ class Drafter:
                 break
             self._matched, self._next = length, at + length
 
+    @property
+    def copy_odds(self) -> float:
+        return self._by_match[self._matched].rate() if self._matched else 0.0
+
     def draft(self, room: int, cost: DraftCost, sharing: int) -> list[int]:
-        """The tokens that give most text for the time, in a step that `sharing` replies share. Perhaps none."""
+        """The tokens that give most text for the time, perhaps none. `cost` is for a step of `sharing` replies."""
         draft: list[int] = []
-        odds, expected, time = 1.0, float(sharing), 1 + cost.each * (sharing - 1)
-        without, time = expected / time, time + cost.at_all
+        odds, expected, time = 1.0, float(sharing), 1 + cost.at_all
         for token, chance in islice(self._guesses(), min(room, LONGEST_DRAFT)):
             odds *= chance
             if odds <= cost.each * expected / time:
                 break
             expected, time = expected + odds, time + cost.each
             draft.append(token)
-        return draft if expected / time > without else []
+        return draft if expected / time > sharing else []
 
-    def _guesses(self) -> Iterator[tuple[int, float]]:
-        """The next tokens, each with its odds if those before it are right."""
+    def _guesses(self) -> Iterator[Guess]:
         token, copying = ord(self._text[-1]), self._matched > 0
         for ahead in count():
             token, odds = self._bigram(token)
@@ -89,7 +104,7 @@ class Drafter:
                 copy_odds = self._by_match[min(self._matched + ahead, len(FIRST_ODDS) - 1)].rate()
                 if copying := copied == token or copy_odds >= odds:
                     token, odds = copied, max(odds, copy_odds)
-            yield token, odds
+            yield Guess(token, odds)
 
     def _bigram(self, token: int) -> tuple[int, float]:
         return self._bigrams[token] if token < len(self._bigrams) else (0, 0.0)

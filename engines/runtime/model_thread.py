@@ -63,6 +63,8 @@ class ModelThread:
             scheduler.close()
             for request in scheduler.requests:
                 request.fail(EngineError(CLOSED))
+        if backend.sibling:
+            backend.sibling.backend.close()
         backend.close()
 
     def _serve(self, scheduler: Scheduler) -> None:

@@ -60,7 +60,7 @@ class Request:
         self.wake: Callable[[], None] = lambda: None
         self._prompter = prompter
         self._sampling = sampling
-        self._sampler = Sampler(sampling)
+        self.sampler = Sampler(sampling)
         self._constraint = constraint
         stops = () if constraint else (*sampling.stop, *prompt.stops)  # a stop string would cut the JSON off
         self._text = TextStream(stops, strip_first_space=prompt.strip_first_space)
@@ -85,7 +85,7 @@ class Request:
 
     @property
     def shortlist_temperature(self) -> float | None:
-        return None if self._constraint else self._sampler.shortlist_temperature
+        return None if self._constraint else self.sampler.shortlist_temperature
 
     def take(self, rows: Sequence[Row], draft: Sequence[int]) -> int:
         """Sample a token from each row for as long as `draft` guessed the one before. Returns the right guesses."""
@@ -99,7 +99,7 @@ class Request:
 
     def _write(self, row: Row) -> int:
         constraint = self._constraint
-        token = self._sampler.sample(row, self.tokens, constraint.allowed() if constraint else None)
+        token = self.sampler.sample(row, self.tokens, constraint.allowed() if constraint else None)
         self.tokens.append(token)
         if token in self._prompter.end_tokens:
             self._finish("stop")

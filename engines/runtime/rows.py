@@ -111,4 +111,4 @@ def _floor(values: Logits, count: int) -> np.float32:
     """A value that at least `count` of them reach, and seldom many more."""
     count = min(count, len(values))
     peaks = np.maximum.reduceat(values, np.arange(0, len(values), BLOCK))
-    return np.partition(peaks if count <= len(peaks) else values, -count)[-count]  # type: ignore[no-any-return]
+    return np.partition(peaks if count <= len(peaks) else values, -count)[-count]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ..errors import EngineError
 from ..sampling import Sampling
+from .drafts import Guess
 from .rows import BLOCK, Logits, Row
 
 GREEDY_BELOW = 1e-5
@@ -21,6 +22,7 @@ class Sampler:
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
+        self._noise_seed, self._position = self._random.integers(2**64, dtype=np.uint64), 0
         self._biased = np.array(list(sampling.logit_bias), np.intp)
         self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
         self._uses: Counter[int] = Counter()
@@ -50,7 +52,25 @@ class Sampler:
         token = row.likeliest() if self._greedy else self._draw(row)
         if self._adjusts:
             self._count(token, len(row.whole))
+        self._position += 1
         return token
+
+    def guess(self, row: Row, ahead: int) -> Guess:
+        """What a draft model's row makes likeliest, `ahead` tokens after the next. It meets the noise that the
+        real draw will meet, so the two agree more often, and a clear winner is seldom wrong."""
+        tokens, logits = row.head if len(row.head.tokens) else row.largest(1)
+        scores = row.weights(logits, self._temperature)
+        if not self._greedy:
+            scores /= self._noise(tokens, self._position + ahead)
+        return Guess(int(tokens[scores.argmax()]), float(scores.max() / scores.sum()))
+
+    def _noise(self, tokens: NDArray[np.intp], position: int) -> NDArray[np.float64]:
+        """An exponential variate for each token at each position, by SplitMix64. The largest weight over its noise
+        is a fair draw (the Gumbel-max trick)."""
+        bits = (tokens + (position << 32)).astype(np.uint64) * 0x9E3779B97F4A7C15 + self._noise_seed
+        bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+        bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+        return -np.log((((bits ^ (bits >> 31)) >> 12) + 0.5) / 2**52)
 
     def _adjust(self, logits: Logits, history: Sequence[int]) -> None:
         sampling = self._sampling
@@ -82,11 +102,13 @@ class Sampler:
         nucleus = sampling.top_p * (head + tail)
         tail_is_cut = head >= nucleus or bool((weights < sampling.min_p).any())
         if self._random.random() * (head + tail) < head or tail_is_cut:
-            return int(tokens[self._kept(weights, self._pick(weights), nucleus)])
+            likelier = (weights.cumsum() - weights)[(-logits).searchsorted(-logits)]
+            kept = (weights >= sampling.min_p) & ((likelier < nucleus) | (sampling.top_p == 1))
+            return int(tokens[(weights * kept / self._noise(tokens, self._position)).argmax()])
         return self._kept(row.weights(row.whole, temperature), self._pick(row.tail_weights(temperature)), nucleus)
 
     def _kept(self, weights: Logits, place: int, nucleus: float) -> int:
-        """Nothing is sorted. If the token that was drawn turns out to lie outside top-p or min-p, so does every
+        """The tail isn't sorted. If the token that was drawn turns out to lie outside top-p or min-p, so does every
         token that is no likelier, and the draw is repeated without them."""
         sampling = self._sampling
         while weights[place] < 1:

@@ -13,6 +13,7 @@ from .drafts import LONGEST_DRAFT
 from .encoding import Encoder
 from .request import Request
 from .slots import Slots
+from .speculation import Speculator
 from .vision import horizons
 
 log = logging.getLogger("chatspace")
@@ -46,7 +47,7 @@ class Scheduler:
         self.backend = backend
         self.requests: list[Request] = []  # the oldest first
         self._slots = Slots(backend, budget)
-        self._drafts = drafts and backend.takes_drafts
+        self._speculator = Speculator(backend) if drafts and backend.takes_drafts else None
         self._encoder = Encoder(backend.vision) if backend.vision else None
         self._order: list[Request] = []
         self._seconds_per_token = PAUSE_SECONDS / 64
@@ -123,6 +124,8 @@ class Scheduler:
 
     def _pause(self, request: Request) -> None:
         self._reusable.pop(request, None)
+        if self._speculator:
+            self._speculator.forget(request)
         if request.slot is not None:
             self._slots.release(request.slot)
             request.slot = None
@@ -172,11 +175,10 @@ class Scheduler:
         prefilling = [request for request in running if request not in decoding]
         written, uncached = [request.written for request in decoding], list(map(self._uncached, prefilling))
         if not self.backend.holds_back_decoding(written, uncached):
-            longest_draft = self.backend.longest_draft(len(decoding)) if self._drafts else 0
+            drafts = self._speculator.drafts(decoding) if self._speculator and decoding else {}
             for request in decoding:
                 assert request.slot is not None
-                room = min(request.limit - len(request.tokens) - 1, longest_draft)
-                draft = request.drafter.draft(room, self.backend.draft_cost, len(decoding))
+                draft = drafts.get(request, [])
                 plan[request] = Feed(
                     request.slot, [request.tokens[-1], *draft], 1 + len(draft), request.prompt.pictures
                 )
@@ -227,9 +229,12 @@ class Scheduler:
         started = time.perf_counter()
         temperatures = [request.shortlist_temperature for request, feed in plan.items() for _ in range(feed.wanted)]
         rows = self.backend.rows(list(plan.values()), temperatures)
+        seconds = time.perf_counter() - started
         read = sum(len(feed.tokens) for feed in plan.values() if len(feed.tokens) > feed.wanted)
         if read >= self.backend.smallest_chunk:
-            self._seconds_per_token = (time.perf_counter() - started) / read
+            self._seconds_per_token = seconds / read
+        if self._speculator and not read:
+            self._speculator.timed(list(plan.values()), seconds)
         row = 0
         for request, (slot, tokens, wanted, _) in plan.items():
             self._slots.extend(slot, tokens)

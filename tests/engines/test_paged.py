@@ -47,10 +47,11 @@ def tracing(paged):
 
     def capture(work):
         before = [(tensor, tensor.clone()) for pool in paged.pools for tensor in pool.tensors.values()]
-        traced = make_fx(work)()
-        for tensor, values in before:
-            tensor.copy_(values)
-        return traced
+        try:
+            return make_fx(work)()
+        finally:
+            for tensor, values in before:
+                tensor.copy_(values)
 
     return CudaCapture if DEVICE == "cuda" else lambda: capture
 

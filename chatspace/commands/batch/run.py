@@ -34,7 +34,7 @@ VERSION = 1
 AT_ONCE = 48
 AHEAD = 512
 """How far work may run ahead of a slow row. Results are written in order, so a kill loses at most these."""
-NO_EFFECT_ON_TEXT = {"threads", "cache_memory", "drafts", "compile"}
+NO_EFFECT_ON_TEXT = {"threads", "cache_memory", "drafts", "draft_model", "compile"}
 
 Result = dict[str, Any]
 

@@ -44,7 +44,7 @@ class FastCpuBackend(Backend):
             widened = f" with {len(program.widened)} matrices in int16" if program.widened else ""
             self.precision = f"int8{widened}, {TILE.name}"
             cost = ROW_COST if self.rewinds_freely else RECURRENT_ROW_COST
-            self.draft_cost = DraftCost(EXPERTS_ROW_COST if program.experts else cost)
+            self.draft_cost = DraftCost(EXPERTS_ROW_COST if program.experts else cost, is_guess=True)
             if options.drafts:
                 self.bigrams = self._known_bigrams(folder / "bigrams.json")
             if source.has_vision:

@@ -48,7 +48,7 @@ class LlamaCppBackend(SnapshotBackend):
     max_running = 16
     chunk_tokens = 512
     smallest_chunk = 256  # its attention is several times slower on small chunks
-    draft_cost = DraftCost(0.27, at_all=1.8)  # one row has a kernel of its own, which streams far faster
+    draft_cost = DraftCost(0.27, at_all=1.8, is_guess=True)  # one row has a far faster kernel of its own
 
     def __init__(self, source: Source, options: EngineOptions, report: Report) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class LlamaCppBackend(SnapshotBackend):
         settings = llama.llama_model_default_params()
         self._on_gpu = llama.llama_supports_gpu_offload()
         if self._on_gpu:
-            settings.n_gpu_layers, self.draft_cost = -1, DraftCost(0.05)
+            settings.n_gpu_layers, self.draft_cost = -1, DraftCost(0.05, is_guess=True)
         else:
             require_memory(source.weight_bytes, source.name)
         self._gathering = Gathering(0 if self._on_gpu else 4, self.chunk_tokens)

@@ -22,13 +22,14 @@ from ...sources.source import Source
 from ...system.machine import is_zero_gpu, usable_cores
 from ...vision.processor import Processor
 from .attention import PAGED
+from .copies import to_host
 from .graphs import CudaCapture, most_queries
 from .model import best_device, compile_blocks, is_quantised, load_model
 from .norms import fuse_norms
 from .paged import Paged
 from .pool import PAGE, Pool
 from .separate import Separate, cache_bytes, has_only_attention
-from .shortlists import shortlisted, to_host
+from .shortlists import shortlisted
 from .vision import TransformersVision
 
 log = logging.getLogger("chatspace")
@@ -89,7 +90,8 @@ class TransformersBackend(SnapshotBackend):
                     self.model.to("cuda")
         elif device == "cuda":
             self.memory_limit = int(0.8 * torch.cuda.mem_get_info(self.model.device)[0])
-        self.chunk_tokens, self.draft_cost = (256, DraftCost(0.12)) if device == "cpu" else (1024, DraftCost(0.03))
+        self.chunk_tokens, row_cost = (256, 0.12) if device == "cpu" else (1024, 0.03)
+        self.draft_cost = DraftCost(row_cost, is_guess=True)
         self.shortlists = device == "cuda"
         """Whether logits are cut down before they cross to the host."""
         if device == "cuda" and isinstance(self._passes, Paged):

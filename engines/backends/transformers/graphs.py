@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .copies import to_device
 from .layout import Inputs, Shape, map_tensors, tensors_in
 
 log = logging.getLogger("chatspace")
@@ -55,7 +56,7 @@ class CudaCapture:
                     graph.capture_end()
                 raise
             graph.capture_end()
-        return graph.replay  # type: ignore[no-any-return]
+        return graph.replay
 
 
 @dataclass
@@ -94,7 +95,7 @@ class Graphs:
         """Those rows of the logits. `inputs` are on the host, and `wanted` is on the device."""
         key = inputs.blocks[0].shape, inputs.positions.ndim
         if (graph := self._graphs.get(key)) is None:
-            graph = _Graph(map_tensors(inputs, lambda tensor: tensor.to(wanted.device, non_blocking=True)))
+            graph = _Graph(map_tensors(inputs, lambda tensor: to_device(tensor, wanted.device)))
             logits = self._plain(graph.inputs)
             if self._logits is None:
                 self._logits = logits.new_empty(MOST_TOKENS, logits.shape[1])
@@ -120,7 +121,7 @@ class Graphs:
                 replay()
             found = self._logits[wanted]
         except Exception as error:
-            problem = f"capturing a step failed ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+            problem = f"capturing a step failed ({type(error).__name__}: {str(error).partition('\n')[0]})"
             _load(graph.inputs, inputs)
         expected = self._plain(graph.inputs)[wanted]
         if not problem and not _agree(found, expected):

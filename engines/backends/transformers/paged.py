@@ -13,6 +13,7 @@ from transformers import cache_utils
 
 from ...runtime.backend import Feed
 from .attention import PagedAttention
+from .copies import to_device
 from .graphs import Capture, Graphs, fixed_shape, most_queries
 from .layout import Inputs, Shape, Span, group, lay_out, map_tensors
 from .pool import PAGE, Pool, Saved
@@ -105,10 +106,10 @@ class Paged:
         inputs, wanted = lay_out(groups, self.pool, self.states.pool if self.states else None, fixed)
         device = self.model.device
         if fixed and self.graphs is not None and not self.graphs.failed:
-            return self.graphs.run(inputs, torch.from_numpy(wanted).to(device, non_blocking=True))
+            return self.graphs.run(inputs, to_device(wanted, device))
         spans = [span for spans in groups for span in spans]
         with placing_pictures(self.model, [span.feed for span in spans], [span.start for span in spans]):
-            return _select(self.run(map_tensors(inputs, lambda tensor: tensor.to(device, non_blocking=True))), wanted)
+            return _select(self.run(map_tensors(inputs, lambda tensor: to_device(tensor, device))), wanted)
 
     def run(self, inputs: Inputs) -> Any:
         """The plain pass. It never waits for the device, so it can be captured."""
@@ -144,4 +145,4 @@ class Paged:
 def _select(logits: Any, rows: Any) -> Any:
     if np.array_equal(rows, np.arange(len(logits))):
         return logits
-    return logits[torch.from_numpy(rows).to(logits.device, non_blocking=True)]
+    return logits[to_device(rows, logits.device)]

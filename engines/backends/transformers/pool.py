@@ -5,7 +5,8 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+
+from .copies import to_device
 
 PAGE = 64
 """Positions in a page of keys and values."""
@@ -84,14 +85,14 @@ class Pool:
 
     def _rows(self, slot: int, length: int) -> Any:
         firsts = np.array(self.pages[slot], np.int64) * self.page_size
-        return torch.from_numpy((firsts[:, None] + np.arange(self.page_size)).ravel()[:length])
+        return (firsts[:, None] + np.arange(self.page_size)).ravel()[:length]
 
     def save(self, slot: int, length: int) -> Saved:
         rows = self._rows(slot, length)
-        return Saved(length, {name: one[rows.to(one.device, non_blocking=True)] for name, one in self.tensors.items()})
+        return Saved(length, {name: one[to_device(rows, one.device)] for name, one in self.tensors.items()})
 
     def restore(self, slot: int, saved: Saved) -> None:
         self.reserve(slot, saved.length)
         rows = self._rows(slot, saved.length)
         for name, values in saved.rows.items():
-            self.tensor(name, values).index_copy_(0, rows.to(values.device, non_blocking=True), values)
+            self.tensor(name, values).index_copy_(0, to_device(rows, values.device), values)

@@ -1,7 +1,7 @@
 """The states of a hybrid model's convolutions and linear attention, for several chats in one pass."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +45,7 @@ class RecurrentStates:
     def begin(self, slot: int) -> None:
         # On ZeroGPU, the model has left the CPU since it made the examples.
         moved = self._model.device if self._model.device.type != "cpu" else None
-        zeros = {
+        zeros: dict[Hashable, Any] = {
             name: torch.zeros_like(state, device=moved if state.is_cpu else None)
             for name, state in self._examples.items()
         }

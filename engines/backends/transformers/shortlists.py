@@ -8,10 +8,7 @@ import numpy as np
 import torch
 
 from ...runtime.rows import HEAD, LEAST_LOG_WEIGHT, Logits, Row, Shortlist
-
-
-def to_host(tensor: Any) -> Logits:
-    return tensor.float().cpu().numpy()  # type: ignore[no-any-return]
+from .copies import to_device, to_host
 
 
 def shortlisted(logits: Any, temperatures: Sequence[float | None]) -> list[Row]:
@@ -22,11 +19,11 @@ def shortlisted(logits: Any, temperatures: Sequence[float | None]) -> list[Row]:
     scales = torch.tensor([[1 / (temperature or 1), 1] for temperature in temperatures])
     top, tokens = (part.float() for part in logits.topk(min(HEAD, logits.shape[1])))  # exact up to 16 million tokens
     below_top = (logits - top[:, :1])[:, None]
-    weights = (below_top * scales.to(logits.device, non_blocking=True)[..., None]).clamp_(min=LEAST_LOG_WEIGHT).exp_()
+    weights = (below_top * to_device(scales, logits.device)[..., None]).clamp_(min=LEAST_LOG_WEIGHT).exp_()
     tails = weights.mul_((logits <= top[:, -1:])[:, None]).sum(2)
     parts = [torch.cat([top, tokens, tails], 1).flatten()]
     if whole:
-        parts.append(logits[torch.tensor(whole).to(logits.device, non_blocking=True)].flatten())
+        parts.append(logits[to_device(whole, logits.device)].flatten())
 
     lists, wholes = np.split(to_host(torch.cat(parts)), [len(parts[0])])
     lists, wholes_left = lists.reshape(len(logits), -1), iter(wholes.reshape(-1, logits.shape[1]))
