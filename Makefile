@@ -3,12 +3,12 @@ BIN := .venv/bin
 TORCH := torch==2.16.0
 LLAMA := llama_cpp_python-0.3.38
 
-.PHONY: run test quick lint browser other-browsers
+.PHONY: run test quick lint browser other-browsers arm
 
 run: .venv/installed
 	$(BIN)/python app.py $(FLAGS)
 
-test: lint .venv/llama-converter .venv-gptq/installed browser other-browsers
+test: lint .venv/llama-converter .venv-gptq/installed browser other-browsers arm
 	$(BIN)/python -m pytest
 
 quick: .venv/installed-dev
@@ -64,3 +64,8 @@ other-browsers:
 	@{ command -v firefox-esr && command -v xvfb-run && ls /usr/lib/*/webkit2gtk-4.*/MiniBrowser; } \
 		|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qqy firefox-esr webkit2gtk-driver xvfb xauth; } \
 		|| echo "Two tests need Debian's firefox-esr, webkit2gtk-driver, xvfb and xauth, and will fail without them."
+
+arm:
+	@{ command -v qemu-aarch64 && command -v aarch64-linux-gnu-ld; } \
+		|| { apt-get update -qq && apt-get install -qqy qemu-user binutils-aarch64-linux-gnu; } \
+		|| echo "The Arm tile's test needs Debian's qemu-user and binutils-aarch64-linux-gnu, and will fail without them."

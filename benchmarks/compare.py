@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,8 @@ from tokenizers import Tokenizer
 
 from benchmarks import servers
 from benchmarks.clients import Client, OpenAiClient, ScriptClient
-from benchmarks.models import DEFAULT, SHAPES, VISION, checkpoint, gguf_of
+from benchmarks.models import DEFAULT, SHAPES, SMALL, VISION, checkpoint, gguf_of
+from benchmarks.results import report
 from benchmarks.texts import Texts
 from benchmarks.workloads import HEADLINE, WORKLOADS, said
 
@@ -25,8 +25,23 @@ LLAMA_SETTINGS = {
     "no-fa": "-fa off",
     "fa-ngram": "-fa on --spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 6",
     "no-fa-ngram": "-fa off --spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 6",
+    "fa-drafted": "-fa on --model-draft {draft} --spec-type draft-simple --spec-draft-n-max 3",
 }
-PEERS = ("q4", "transformers-script", "llama-cpp-script")
+IK_SETTINGS = {
+    "one": "-rtr -np 1 -c 4096",
+    "one-q8-cache": "-rtr -np 1 -c 4096 -ctk q8_0 -ctv q8_0",
+    "one-drafted": "-rtr -np 1 -c 4096 --model-draft {draft} --spec-type draft:n_max=3,p_min=0.0",
+    "eight": "-rtr -np 8 -c 5120 -ctk q8_0 -ctv q8_0",
+}
+"""For ik_llama.cpp. With a longer context for eight, it reads half as fast."""
+ONLY_FOR = {
+    "one": ("solo", "rewrite", "paste"),
+    "one-q8-cache": ("solo", "rewrite", "paste"),
+    "one-drafted": ("solo",),
+    "eight": ("crowd",),
+    "fa-drafted": ("solo",),
+}
+PEERS = ("transformers-script", "llama-cpp-script")
 
 
 def parse() -> argparse.Namespace:
@@ -34,8 +49,11 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--model", default=DEFAULT, help=f"A Hub id, or one of {', '.join(SHAPES)}.")
     parser.add_argument("--engines", nargs="*", default=["fastcpu"], help="The chatspace engines to start.")
     parser.add_argument("--llama-server", type=Path, help="The binary. Each workload counts its best settings.")
-    parser.add_argument("--llama-settings", nargs="+", default=list(LLAMA_SETTINGS), choices=list(LLAMA_SETTINGS))
+    parser.add_argument("--llama-settings", nargs="+", default=["fa", "fa-ngram"], choices=list(LLAMA_SETTINGS))
     parser.add_argument("--llama-slots", type=int, default=8, help="They share 16,384 tokens of context.")
+    parser.add_argument("--ik-server", type=Path, help="ik_llama.cpp's llama-server.")
+    parser.add_argument("--ik-settings", nargs="+", default=["one", "one-q8-cache", "eight"], choices=list(IK_SETTINGS))
+    parser.add_argument("--quants", nargs="+", default=["Q8_0"], choices=["Q8_0", "Q4_K_M"], help="For both servers.")
     parser.add_argument("--ollama", type=Path, help="The binary.")
     parser.add_argument("--peers", nargs="+", default=[], choices=PEERS)
     parser.add_argument("--url", action="append", default=[], metavar="NAME=URL", help="A running server's /v1.")
@@ -43,31 +61,39 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seed", type=int, default=int(time.time()), help="Default: new prompts on every run.")
-    parser.add_argument("--json", type=Path, help="Also write the medians here.")
+    parser.add_argument("--json", type=Path, help="Also write each round's speeds here.")
     return parser.parse_args()
 
 
 def contenders(args: argparse.Namespace, stack: contextlib.ExitStack) -> Iterator[tuple[str, Client]]:
     start, threads = stack.enter_context, args.threads
-    folder = checkpoint(args.model) if args.engines or args.llama_server or args.ollama or args.peers else Path()
+    folder = (
+        checkpoint(args.model)
+        if args.engines or args.llama_server or args.ik_server or args.ollama or args.peers
+        else Path()
+    )
     # Random weights fall into loops, which drafts would race through.
     drafts = ["--no-drafts"] if args.model in SHAPES else []
 
-    def llama_server(quant: str, settings: str) -> Client:
-        common = f"-np {args.llama_slots} -c 16384 -t {threads} --port {{port}} {LLAMA_SETTINGS[settings]}"
+    def llama_server(binary: Path, quant: str, settings: str) -> Client:
+        if "{draft}" in settings:
+            settings = settings.replace("{draft}", str(gguf_of(checkpoint(SMALL))))
+        common = f"-t {threads} --port {{port}} {settings}"
         model = gguf_of(folder, quant)
         eyes = ["--mmproj", model.with_name("mmproj-Q8_0.gguf")] if args.model == VISION else []
-        server = start(servers.running([args.llama_server, "-m", model, *eyes, *common.split()]))
+        server = start(servers.running([binary, "-m", model, *eyes, *common.split()]))
         return OpenAiClient(server.url + "/v1")
 
     for engine in args.engines:
         model = gguf_of(folder) if engine == "llama-cpp" else folder
         server = start(servers.chatspace("--model", model, "--engine", engine, "--threads", threads, *drafts))
         yield f"chatspace {engine}", OpenAiClient(server.url + "/v1")
-    for settings in args.llama_settings if args.llama_server else ():
-        yield f"llama-server Q8_0 ({settings})", llama_server("Q8_0", settings)
-    if "q4" in args.peers:
-        yield "llama-server Q4_K_M", llama_server("Q4_K_M", "fa")
+    for quant in args.quants:
+        for name in args.llama_settings if args.llama_server else ():
+            settings = f"-np {args.llama_slots} -c 16384 {LLAMA_SETTINGS[name]}"
+            yield f"llama-server {quant} ({name})", llama_server(args.llama_server, quant, settings)
+        for name in args.ik_settings if args.ik_server else ():
+            yield f"ik_llama.cpp {quant} ({name})", llama_server(args.ik_server, quant, IK_SETTINGS[name])
     if args.ollama:
         yield "Ollama Q8_0", _ollama(args.ollama, gguf_of(folder), threads, stack)
     for script in (peer for peer in args.peers if peer.endswith("-script")):
@@ -99,19 +125,6 @@ def _ollama(binary: Path, gguf: Path, threads: int, stack: contextlib.ExitStack)
     return OpenAiClient(server.url + "/v1")
 
 
-def report(medians: dict[str, dict[str, float]]) -> None:
-    workloads = list(next(iter(medians.values())))
-    tuned = [row for name, row in medians.items() if name.startswith("llama-server Q8_0")]
-    if tuned:
-        medians["llama-server Q8_0, best"] = {name: max(row[name] for row in tuned) for name in workloads}
-    base_name, base = list(medians.items())[-1]
-    print(
-        f"\nTokens a second, and the ratio to {base_name}\n\n| | {' | '.join(workloads)} |\n|{'---|' * (len(workloads) + 1)}"
-    )
-    for name, row in medians.items():
-        print(f"| {name} | {' | '.join(f'{row[w]:,.1f} ({row[w] / base[w]:.2f}×)' for w in workloads)} |")
-
-
 def main() -> None:
     args = parse()
     speeds: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -122,15 +135,14 @@ def main() -> None:
         for turn in range(args.rounds):
             for number, workload in enumerate(args.workloads):
                 for name, client in clients[:: -1 if turn % 2 else 1]:
+                    if workload not in ONLY_FOR.get(name.partition(" (")[2].removesuffix(")"), WORKLOADS):
+                        continue
                     speed = WORKLOADS[workload](client, Texts(args.seed + 100 * turn + number))
                     speeds[name][workload].append(speed)
                     print(f"round {turn + 1}  {workload:10} {name:36} {speed:8.1f}", file=sys.stderr)
-    medians = {
-        name: {workload: statistics.median(runs) for workload, runs in row.items()} for name, row in speeds.items()
-    }
-    report(medians)
+    report(speeds)
     if args.json:
-        args.json.write_text(json.dumps(medians, indent=1))
+        args.json.write_text(json.dumps(speeds, indent=1))
 
 
 if __name__ == "__main__":

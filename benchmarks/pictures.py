@@ -1,14 +1,17 @@
-"""The pictures in the docs: `python -m benchmarks.pictures screenshot`, or `... chart RESULTS.json`."""
+"""The pictures in the docs: `python -m benchmarks.pictures screenshot`, or `... chart MODEL.json...`."""
 
 import json
+import math
 import sys
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 from playwright.sync_api import sync_playwright
 
 from benchmarks import servers
 from benchmarks.browser import launch_chromium
+from benchmarks.results import at_their_best
 
 DOCS = servers.ROOT / "docs"
 
@@ -29,18 +32,22 @@ def screenshot() -> None:
         page.screenshot(path=DOCS / "screenshot.png")
 
 
-def chart(results: str) -> None:
-    """From `benchmarks.compare --json`."""
-    rows = {name: row for name, row in json.loads(Path(results).read_text()).items() if "(" not in name}
-    figure, workloads = Figure(figsize=(10, 2.8), layout="constrained"), list(next(iter(rows.values())))
-    for axes, workload in zip(figure.subplots(1, len(workloads), sharey=True), workloads, strict=True):
-        colours = ["#4f46e5" if "fastcpu" in name else "#a1a1aa" for name in rows]
-        axes.bar_label(
-            axes.barh(list(rows), [row[workload] for row in rows.values()], color=colours), fmt="%.0f", padding=3
-        )
-        axes.set(title=f"{workload}, tokens/s", xticks=[], ylim=(len(rows) - 0.5, -0.5))
-        axes.margins(x=0.25)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
+def chart(*results: str) -> None:
+    """From `benchmarks.compare --json`: a row of charts for each file, under the file's name."""
+    figure = Figure(figsize=(10, 2.2 * len(results)), layout="constrained")
+    for part, path in zip(figure.subfigures(len(results), squeeze=False)[:, 0], map(Path, results), strict=True):
+        rows = at_their_best(json.loads(path.read_text()))
+        workloads = list(next(iter(rows.values())))
+        part.suptitle(path.stem, x=0.01, ha="left", fontweight="bold")
+        for axes, workload in zip(part.subplots(1, len(workloads), sharey=True), workloads, strict=True):
+            rounds = [row.get(workload, [math.nan]) for row in rows.values()]
+            medians = np.array([np.median(one) for one in rounds])
+            ranges = [medians - list(map(min, rounds)), list(map(max, rounds)) - medians]
+            colours = ["#4f46e5" if "fastcpu" in name else "#a1a1aa" for name in rows]
+            axes.bar_label(axes.barh(list(rows), medians, xerr=ranges, color=colours), fmt="%.0f", padding=3)
+            axes.set(title=f"{workload}, tokens/s", xticks=[], ylim=(len(rows) - 0.5, -0.5))
+            axes.margins(x=0.25)
+            axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(DOCS / "speed.png", dpi=100)
 
 

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -163,3 +164,15 @@ def test_freed_pages_go_back_to_the_system():
         pass
     assert before - process.memory_info().rss > 100 * 2**20
     assert all(page.all() for page in pages._held[1])
+
+
+def test_sixteen_threads_give_the_same_bits_and_a_thread_that_never_runs_holds_up_nobody(small_model):
+    tokens, backend = list(range(100, 170)), backend_for(small_model, threads=16, drafts=False)
+    expected = backend_logits(backend_for(small_model, threads=1, drafts=False), tokens)
+    released = threading.Event()
+    backend._team._inboxes[3].put((lambda _: released.wait(),))
+    try:
+        assert np.array_equal(backend_logits(backend, tokens), expected)
+    finally:
+        released.set()
+        backend.close()

@@ -9,6 +9,7 @@ import pytest
 from llvmlite import binding, ir
 
 from engines.backends.fastcpu.kernels.tile import TARGET, emit_tile, tile_for
+from engines.backends.fastcpu.kernels.vectors import call
 
 pytestmark = pytest.mark.slow
 
@@ -71,3 +72,43 @@ def test_each_tile_compiles_to_its_dot_product_instruction(name):
     machine = binding.Target.from_triple(f"{architecture}-unknown-linux-gnu").create_target_machine(cpu, features)
     assert tile.name == name
     assert machine.emit_assembly(binding.parse_assembly(str(module))).count(instruction) >= tile.registers
+
+
+SYSTEM_CALLS = ".globl write, exit\nwrite: mov x8, #64\nsvc #0\nret\nexit: mov x8, #93\nsvc #0\n"
+
+
+@pytest.mark.parametrize(("dtype", "peak"), [(np.int8, 127), (np.int16, 2047)])
+def test_the_arm_tile_gives_the_exact_integers_under_qemu(dtype, peak, tmp_path):
+    """A program without a C library multiplies 1 to 4 rows that it has as constants, and writes out the sums."""
+    _, cpu, features, _ = CPUS["Arm dot product"]
+    tile, rng, word = tile_for(features), np.random.default_rng(0), ir.IntType(64)
+    a, w = rng.integers(-peak, peak + 1, (tile.rows, 320)), rng.integers(-peak, peak + 1, (64, 320))
+    a[0], w[0], w[1] = peak, peak, -peak
+    module = ir.Module()
+    builder = ir.IRBuilder(ir.Function(module, ir.FunctionType(ir.VoidType(), []), "_start").append_basic_block())
+
+    def address_of(array):
+        data = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), array.nbytes), module.get_unique_name("data"))
+        data.initializer = data.value_type(bytearray(array.tobytes()))
+        return builder.ptrtoint(data, word)
+
+    rows, columns = address_of(a.astype(dtype)), address_of(w.astype(dtype).view(np.int32).T)
+    row_bytes, dot = a.astype(dtype).strides[0], tile.bytes if dtype == np.int8 else tile.words
+    for count in range(1, tile.rows + 1):
+        sums = address_of(np.zeros((count, 64), np.int32))
+        arguments = [rows, word(row_bytes), columns, word(row_bytes // 4), sums, *[word(0)] * 4]
+        emit_tile(builder, tile, dot, count, arguments)
+        call(builder, "write", word, word(1), sums, word(count * 256))
+    call(builder, "exit", word, word(0))
+    builder.unreachable()
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(
+        cpu, features, codemodel="small"
+    )
+    (tmp_path / "tile.o").write_bytes(machine.emit_object(binding.parse_assembly(str(module))))
+    subprocess.run(["aarch64-linux-gnu-as", "-o", "calls.o"], input=SYSTEM_CALLS.encode(), cwd=tmp_path, check=True)
+    subprocess.run(["aarch64-linux-gnu-ld", "-o", "tile", "tile.o", "calls.o"], cwd=tmp_path, check=True)
+    written = subprocess.check_output(["qemu-aarch64", "-cpu", cpu, tmp_path / "tile"])
+    expected = np.vstack([a[:count] @ w.T for count in range(1, tile.rows + 1)])
+    assert np.array_equal(np.frombuffer(written, np.int32).reshape(-1, 64), expected)
