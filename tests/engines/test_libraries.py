@@ -185,18 +185,13 @@ def test_mlx_holds_no_more_memory_than_it_counts_as_chats_leave_a_batch(tmp_path
 def test_mlx_gives_back_its_spare_buffers_after_reading_and_while_writing(tmp_path, monkeypatch):
     import mlx.core as mx
 
-    from engines.backends.mlx import MlxBackend
-
     tiny_model(tmp_path)
-    options, clear, cleared = EngineOptions(), mx.clear_cache, []
-    backend = MlxBackend(fetch(str(tmp_path), None, options, print), options, print)
+    engine, clear, cleared = chatspace.load(tmp_path, "mlx", drafts=False), mx.clear_cache, []
+    backend = engine._scheduler.backend
     monkeypatch.setattr("engines.backends.mlx.STEPS_BETWEEN_CLEARING", 4)
     monkeypatch.setattr(mx, "clear_cache", lambda: cleared.append(backend.lengths[0]) or clear())
-    backend.step([Feed(0, [5] * 100, 1)])
-    for _ in range(8):
-        backend.step([Feed(0, [5], 1)])
-    assert cleared == [0, 102, 106]
-    backend.close()
+    engine.generate([5] * 20, GREEDY)
+    assert cleared == [0, 22, 26, 30]
 
 
 def test_an_mlx_quantised_checkpoint_picks_mlx(small_model, tmp_path):
