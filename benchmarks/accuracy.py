@@ -42,7 +42,7 @@ def prompt_logits(engine: Any, chat: Prompt, chunk: int = 128) -> Logits:
     rows, start, slot = [], 0, backend.max_slots - 1
     while start < len(prompt.tokens):
         end = min(start + chunk, len(prompt.tokens))
-        end = max(end, horizons(prompt.pictures, end - 1, 1)[0])
+        end = max(end, int(horizons(prompt.pictures, end - 1, 1)[0]))
         rows.append(backend.step([Feed(slot, prompt.tokens[start:end], end - start, prompt.pictures)]).copy())
         start = end
     backend.rewind(slot, 0)

@@ -73,13 +73,13 @@ def gguf_of(folder: Path, quant: str = "Q8_0") -> Path:
     def make(target: Path) -> None:
         import llama_cpp
 
-        whole, config = target / "whole.gguf", json.loads((folder / "config.json").read_bytes())
+        whole, config = target / "whole-f16.gguf", json.loads((folder / "config.json").read_bytes())
         if config["model_type"] in ("llama", "qwen3", "mamba"):
             write_gguf(folder, whole)
+        elif "vision_config" in config:
+            convert_to_gguf(folder, whole, target / "mmproj-Q8_0.gguf")
         else:
-            _convert(folder, whole, "--outtype", "f16")
-        if "vision_config" in config:
-            _convert(folder, target / "mmproj-Q8_0.gguf", "--mmproj", "--outtype", "q8_0")
+            convert_to_gguf(folder, whole)
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
         llama_cpp._logger.set_verbose(False)
@@ -91,8 +91,8 @@ def gguf_of(folder: Path, quant: str = "Q8_0") -> Path:
     return cached_folder(f"benchmarks/gguf-{digest(folder, quant)}", "1", make) / name
 
 
-def _convert(folder: Path, path: Path, *flags: str) -> None:
-    subprocess.run([sys.executable, "-m", "benchmarks.converting", folder, "--outfile", path, *flags], check=True)
+def convert_to_gguf(folder: Path, *files: Path) -> None:
+    subprocess.run([sys.executable, "-m", "benchmarks.converting", folder, *files], check=True)
 
 
 def write_gguf(folder: Path, path: Path) -> None:

@@ -7,7 +7,7 @@ import json
 import threading
 from dataclasses import dataclass, field
 
-import huggingface_hub
+import huggingface_hub.hf_api
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse

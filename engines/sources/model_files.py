@@ -93,11 +93,18 @@ def _stem(name: str) -> str:
 
 
 def gguf_files(first: str, files: Collection[str]) -> list[str]:
-    """A GGUF model's shards, and then its mmproj file: one named after it, or a nameless one that can't be another's."""
-    stems = {_stem(first), ""} if len(set(map(_stem, gguf_models(files)))) == 1 else {_stem(first)}
-    towers = [name for name in files if is_mmproj(name) and _stem(name) in stems]
-    best_first = sorted(towers, key=lambda name: ("q8" not in name.lower(), "16" not in name, name))
-    return all_shards(first) + best_first[:1]
+    """A GGUF model's shards, and then its mmproj file: one named after it, or any if there is no other model."""
+    towers = [name for name in files if is_mmproj(name)]
+    own = [name for name in towers if _stem(name) == _stem(first)]
+    if not own and len(set(map(_stem, gguf_models(files)))) == 1:
+        own = towers
+    return all_shards(first) + sorted(own, key=_mmproj_rank)[:1]
+
+
+def _mmproj_rank(name: str) -> tuple[bool, bool, bool, str]:
+    """Eight bits are fastest, and few CPUs compute in bfloat16."""
+    lower = name.lower()
+    return "q8" not in lower, "16" not in lower, "bf16" in lower, name
 
 
 def choose_files(model: str, files: Collection[str], wanted: str | None, *, gguf: bool, code: bool) -> list[str]:

@@ -75,10 +75,35 @@ def test_naming_a_branch_asks_the_hub_and_works_offline_too(hub, monkeypatch):
         ("https://huggingface.co/a/gguf/blob/main/m-Q2_K.gguf", ["m-Q2_K.gguf"]),
     ],
 )
-def test_one_gguf_model_is_fetched_with_all_its_shards(hub, model, files):
+def test_one_gguf_model_is_fetched_with_all_its_shards_and_its_mmproj(hub, model, files):
     hub.repos["a/gguf"] = Repo({name: name.encode() for name in GGUFS})
-    assert get(model).gguf.as_posix().endswith(files[0])
-    assert sorted(hub.downloads) == files
+    for source in (get(model), get(model)):  # the second comes from the cache
+        assert source.gguf.as_posix().endswith(files[0]) and source.mmproj.name == "mmproj-Q8_0.gguf"
+    assert sorted(hub.downloads) == [*files, "mmproj-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("model", "others", "mmproj"),
+    [
+        ("Eye-2B-Q4_K_M.gguf", "mmproj-Eye-2B-f16.gguf mmproj-Eye-2B-Q8_0.gguf", "mmproj-Eye-2B-Q8_0.gguf"),
+        ("Eye-2B-UD-Q4_K_XL.gguf", "mmproj-BF16.gguf mmproj-F16.gguf mmproj-F32.gguf", "mmproj-F16.gguf"),
+        ("Eye-2.5B.IQ4_XS.gguf", "Eye-2.5B.Q8_0.gguf Eye-2.5B.mmproj-fp16.gguf", "Eye-2.5B.mmproj-fp16.gguf"),
+        ("eye-q4_0.gguf", "mmproj-model-f16-4B.gguf", "mmproj-model-f16-4B.gguf"),
+        ("ggml-model-q4_k.gguf", "mmproj-model-f16.gguf", "mmproj-model-f16.gguf"),
+        (
+            "Eye-2B-Q8_0.gguf",
+            "Eye-4B-Q8_0.gguf mmproj-Eye-4B-Q8_0.gguf mmproj-Eye-2B-f32.gguf",
+            "mmproj-Eye-2B-f32.gguf",
+        ),
+        ("Text-Q8_0.gguf", "Eye-Q8_0.gguf mmproj-Eye-f16.gguf", None),
+        ("Text-Q8_0.gguf", "Eye-Q8_0.gguf mmproj-f16.gguf", None),
+        ("Text-Q8_0.gguf", "Text-f16.gguf", None),
+    ],
+)
+def test_an_mmproj_is_taken_only_if_it_cannot_be_another_models(model, others, mmproj, tmp_path):
+    for name in [model, *others.split()]:
+        (tmp_path / name).write_bytes(b"GGUF")
+    assert get(str(tmp_path / model)).mmproj == (mmproj and tmp_path / mmproj)
 
 
 def inside(folder, files=NEEDED):

@@ -2,21 +2,19 @@
 
 import functools
 
-import PIL.Image
-import PIL.ImageDraw
+import peft
 import pytest
 import torch
 
 import chatspace
 from benchmarks.accuracy import prompt_logits
 from benchmarks.models import VISION, checkpoint
-from chatspace import InvalidRequest, Sampling, Visitor
+from chatspace import InvalidRequest, Visitor
 from engines.backends.fastcpu.packing.checking import mean_kl
 from engines.messages import Message
 from engines.parts import Text
-from engines.pictures import read_picture
 from tests.engines.families import CLOSE
-from tests.engines.vision_models import MODELS, noise, tiny_vision_model, whole_inputs
+from tests.engines.vision_models import MODELS, noise, reads_a_word_once, tiny_vision_model, whole_inputs
 from tests.fakes import seeded
 from tests.tiny_models import ONLY_ASCII, tiny_model
 
@@ -125,12 +123,16 @@ def test_a_typed_marker_stays_text_and_an_impossible_picture_is_named(built):
 
 
 def test_a_real_model_reads_a_picture_on_our_own_tower_and_does_not_read_it_again():
-    picture = PIL.Image.new("RGB", (800, 200), "white")
-    PIL.ImageDraw.Draw(picture).text((60, 40), "HARBOUR", "black", font_size=110)
-    chat = [Message("user", read_picture(picture), Text("Which word is written here?"))]
-    engine, greedy = chatspace.load(checkpoint(VISION), drafts=False), Sampling(temperature=0, max_tokens=12)
+    engine = chatspace.load(checkpoint(VISION), drafts=False)
     assert engine.name == "fastcpu" and engine._scheduler.backend.vision._tower
-    replies = list(engine.replies(chat, greedy))
-    assert "harbour" in replies[-1].lower() and any(0 < (reply.picture_progress or 0) < 1 for reply in replies)
-    chat += [Message("assistant", Text(str(replies[-1]))), Message("user", Text("In which colour?"))]
-    assert engine.generate(chat, greedy).cached_tokens >= replies[-1].prompt_tokens
+    reads_a_word_once(engine)
+
+
+def test_an_adapter_on_a_vision_model_sees_as_peft_does(tmp_path):
+    model = tiny_vision_model(tmp_path / "base", "gemma3")
+    inputs = whole_inputs(tmp_path / "base", CHAT)
+    before = expected_logits(model, inputs)
+    lora = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=16)  # the tower's too
+    peft.get_peft_model(model, lora).save_pretrained(tmp_path / "adapter")
+    ours = prompt_logits(chatspace.load(tmp_path / "adapter", "fastcpu", base_model=str(tmp_path / "base")), CHAT)
+    assert mean_kl(expected_logits(model, inputs), ours) < CLOSE < mean_kl(before, ours)

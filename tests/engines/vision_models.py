@@ -5,11 +5,15 @@ import json
 
 import numpy as np
 import PIL.Image
+import PIL.ImageDraw
 import torch
 import transformers
 
+from engines.messages import Message
 from engines.options import EngineOptions
+from engines.parts import Text
 from engines.pictures import open_picture, read_picture
+from engines.sampling import Sampling
 from engines.sources.hub import fetch
 from engines.vision.processor import _load
 from tests.engines.families import GEMMA, GEMMA4, QWEN3_5
@@ -40,7 +44,7 @@ QWEN_PIXELS = {
 M_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
 MODELS = {
     "qwen3_vl": {
-        "text_config": SIZES | {"head_dim": 32, "rope_parameters": M_ROPE},
+        "text_config": SIZES | {"num_hidden_layers": 3, "head_dim": 32, "rope_parameters": M_ROPE},
         "vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]},
         **QWEN_IDS,
     },
@@ -76,13 +80,16 @@ PROCESSORS = {
 }
 
 
-def tiny_vision_model(folder, kind):
-    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(MODELS[kind]))
+def tiny_vision_model(folder, kind, **text_fields):
+    fields = copy.deepcopy(MODELS[kind])
+    fields["text_config"] |= text_fields
+    config = transformers.AutoConfig.for_model(kind, **fields)
     model = randomise(transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32))
     model.save_pretrained(folder)
     marker, pixels, settings = PROCESSORS[kind]
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<image>", "<open>", "<close>", "<sound>"]})
+    tokenizer.add_tokens([f"word{number}" for number in range(len(tokenizer), SIZES["vocab_size"])])
     tokenizer.chat_template, tokenizer.pad_token = TEMPLATE.replace("MARKER", marker), "<s>"
     tokenizer.save_pretrained(folder)
     saved = json.loads((folder / "tokenizer_config.json").read_text())
@@ -113,3 +120,14 @@ def whole_inputs(folder, messages):
     text = processor.tokenizer.apply_chat_template(listed, add_generation_prompt=True, tokenize=False)
     images = [open_picture(image) for message in messages for image in message.images]
     return processor(images=[images], text=[text], add_special_tokens=False, return_tensors="pt")
+
+
+def reads_a_word_once(engine):
+    picture = PIL.Image.new("RGB", (800, 200), "white")
+    PIL.ImageDraw.Draw(picture).text((60, 40), "HARBOUR", "black", font_size=110)
+    chat = [Message("user", read_picture(picture), Text("Which word is written here?"))]
+    greedy = Sampling(temperature=0, max_tokens=12)
+    replies = list(engine.replies(chat, greedy))
+    assert "harbour" in replies[-1].lower() and any(0 < (reply.picture_progress or 0) < 1 for reply in replies)
+    chat += [Message("assistant", Text(str(replies[-1]))), Message("user", Text("In which colour?"))]
+    assert engine.generate(chat, greedy).cached_tokens >= replies[-1].prompt_tokens

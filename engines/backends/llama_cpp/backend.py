@@ -20,6 +20,7 @@ from ...runtime.vision import overlaps, rope_positions
 from ...sources.source import Source
 from ...system.machine import free_memory, require_memory, usable_cores
 from .batches import Gathering, Row, TileRow, even_batches
+from .build import has_broken_amx
 from .metadata import Model, file_type, metadata
 
 FULL_CHATS = 2
@@ -56,6 +57,7 @@ class LlamaCppBackend(SnapshotBackend):
         llama.llama_log_set(_listen, ctypes.c_void_p())
         llama.llama_backend_init()
         settings = llama.llama_model_default_params()
+        settings.use_extra_bufts = not has_broken_amx()
         self._on_gpu = llama.llama_supports_gpu_offload()
         if self._on_gpu:
             settings.n_gpu_layers, self.draft_cost = -1, DraftCost(0.05, is_guess=True)
