@@ -58,15 +58,12 @@ def test_each_way_of_placing_a_picture_agrees_with_transformers(converted):
     with torch.no_grad():
         expected = model(**dict(inputs) | ours).logits[0].numpy()
     for chunk in (13, 300):
-        print(mean_kl(expected, prompt_logits(engine, CHAT, chunk)))
         assert mean_kl(expected, prompt_logits(engine, CHAT, chunk)) < 0.001
 
 
 def test_a_chat_with_pictures_is_reused_rewound_and_batched(converted):
-    engine, greedy = (
-        chatspace.load(converted[0] / "model-f32.gguf"),
-        Sampling(temperature=0, max_tokens=8, logit_bias=ONLY_ASCII),
-    )
+    engine = chatspace.load(converted[0] / "model-f32.gguf")
+    greedy = Sampling(temperature=0, max_tokens=8, logit_bias=ONLY_ASCII)
     edited = [*CHAT[:2], Message("user", noise(2, 56, 56), Text("And this?"))]
     chats = [CHAT[:1], CHAT, CHAT, edited, [Message("user", Text("Only text"))]]
     cold = [engine.generate(chat, greedy, visitor=Visitor(str(at), str(at))) for at, chat in enumerate(chats)]

@@ -1,5 +1,6 @@
 """Pictures on the local engines, against transformers' own pass over the whole chat."""
 
+import copy
 import functools
 
 import peft
@@ -77,10 +78,11 @@ def with_causal_pictures(model, inputs):
         ("gemma4", with_causal_pictures),
     ],
 )
-def test_that_comparison_fails_when_a_part_is_missing(kind, remove, tmp_path):
-    model, inputs = tiny_vision_model(tmp_path, kind), whole_inputs(tmp_path, CHAT)
+def test_that_comparison_fails_when_a_part_is_missing(kind, remove, built):
+    folder, model = built(kind)
+    model, inputs = copy.deepcopy(model), whole_inputs(folder, CHAT)
     remove(model, inputs)
-    assert mean_kl(expected_logits(model, inputs), prompt_logits(chatspace.load(tmp_path, "fastcpu"), CHAT)) > CLOSE
+    assert mean_kl(expected_logits(model, inputs), prompt_logits(chatspace.load(folder, "fastcpu"), CHAT)) > CLOSE
 
 
 @pytest.mark.parametrize("engine", ENGINES)
