@@ -38,7 +38,8 @@ def prompt_logits(engine: Any, chat: Prompt, chunk: int = 128) -> Logits:
     """For each token of a chat that may hold pictures, from a local engine that is idle."""
     backend, prompt = engine._scheduler.backend, engine._checked(as_conversation(chat), None, None)[0]
     for _, picture in prompt.pictures:
-        picture.features = backend.vision.encode(picture, backend.vision.prepare(picture), lambda _: None)
+        if picture.features is None:
+            picture.features = backend.vision.encode(picture, backend.vision.prepare(picture), lambda _: None)
     rows, start, slot = [], 0, backend.max_slots - 1
     while start < len(prompt.tokens):
         end = min(start + chunk, len(prompt.tokens))
