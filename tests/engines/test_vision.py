@@ -126,7 +126,7 @@ def test_a_typed_marker_stays_text_and_an_impossible_picture_is_named(built):
 
 def test_a_real_model_reads_a_picture_on_our_own_tower_and_does_not_read_it_again():
     engine = chatspace.load(checkpoint(VISION), drafts=False)
-    assert engine.name == "fastcpu" and engine._scheduler.backend.vision._tower
+    assert engine.name == "fastcpu" and engine._scheduler.backend.vision._tower._interpreter.program.widened == []
     reads_a_word_once(engine)
 
 

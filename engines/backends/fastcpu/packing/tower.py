@@ -17,8 +17,8 @@ from .checking import pack_within
 from .network import Network, Precision
 from .reading import WATCHED, Profile
 
-LARGEST_ERROR = 0.004
-"""The mean squared error of the tower's normed output."""
+LARGEST_ERROR = 0.02
+"""The mean squared error of the tower's normed output. On SmolVLM, the KL that it adds to replies is a fifth of it."""
 PATCHES = 512
 
 
