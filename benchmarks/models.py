@@ -38,7 +38,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
 
 def checkpoint(model: str) -> Path:
     if model in SHAPES:
-        return cached_folder(f"benchmarks/{model}", "1", lambda folder: _write_random(model, folder))
+        return cached_folder(f"benchmarks/{model}", "3", lambda folder: _write_random(model, folder))
     return fetch(model, None, EngineOptions(), print).folder
 
 
@@ -53,14 +53,18 @@ def _write_random(name: str, folder: Path) -> None:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     torch.manual_seed(0)
+    for module in model.modules():  # norms get a gain of 1, which some families store as 0
+        if any(weight.ndim == 1 for weight in module.parameters(recurse=False)):
+            model._init_weights(module.to_empty(device="cpu", recurse=False))
     parameters = list(model.named_parameters())
     shards = [parameters[first : first + 18] for first in range(0, len(parameters), 18)]
+    files = {}
     for number, shard in enumerate(shards, 1):
-        tensors = {key: torch.ones(p.shape) if p.ndim == 1 else torch.randn(p.shape) * 0.01 for key, p in shard}
-        save_file(
-            {key: t.bfloat16() for key, t in tensors.items()},
-            folder / f"model-{number:05}-of-{len(shards):05}.safetensors",
-        )
+        tensors = {key: p.data if p.ndim == 1 else torch.randn(p.shape) * 0.01 for key, p in shard}
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        save_file({key: tensor.bfloat16() for key, tensor in tensors.items()}, folder / file)
+        files |= dict.fromkeys(tensors, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint(SMALL))

@@ -26,6 +26,7 @@ NAMES = {
     "llvmlite.ir": ["VectorType"],
     "transformers.cache_utils": ["LinearAttentionCacheLayerMixin", "DummyLayer"],
     "transformers.configuration_utils": ["PreTrainedConfig._attn_implementation"],
+    "transformers.modeling_utils": ["PreTrainedModel._init_weights"],
     "transformers.processing_utils": ["ProcessorMixin.check_argument_for_proper_class"],
     "transformers.utils.chat_parsing": ["ResponseParser"],
 }
