@@ -17,6 +17,7 @@ def main(folder: str, *files: str) -> None:
     from conversion.base import TextModel
 
     TextModel.get_vocab_base_pre = lambda *_: "smollm"
+    TextModel.no_mtp = True  # random models have no head for drafts, and Qwen3.5's converter would insist on one
     for file in files:
         part, _, number_type = Path(file).stem.lower().partition("-")
         sys.argv[1:] = [folder, "--outfile", file, "--outtype", number_type]
