@@ -58,7 +58,7 @@ def _write_random(name: str, folder: Path) -> None:
             model._init_weights(module.to_empty(device="cpu", recurse=False))
     parameters = list(model.named_parameters())
     shards = [parameters[first : first + 18] for first in range(0, len(parameters), 18)]
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         tensors = {key: p.data if p.ndim == 1 else torch.randn(p.shape) * 0.01 for key, p in shard}
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"

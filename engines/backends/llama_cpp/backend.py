@@ -181,7 +181,7 @@ class LlamaCppBackend(SnapshotBackend):
         """The batch is filled, but has embeddings in place of its tokens, and four axes of positions."""
         embeddings = np.array([row.embedding for row in rows], np.float32)
         positions = np.array([(*row.axes, 0) for row in rows], np.int32).T.copy()
-        batch = llama.llama_batch.from_buffer_copy(self._batch)
+        batch: Any = llama.llama_batch.from_buffer_copy(self._batch)  # the binding types its pointers as arrays
         batch.token, batch.embd = None, embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         batch.pos = positions.ctypes.data_as(ctypes.POINTER(llama.llama_pos))
         llama.llama_set_causal_attn(self._context, not rows[0].sees_ahead)
