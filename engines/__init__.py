@@ -31,7 +31,7 @@ from .pictures import (
     read_picture,
     read_picture_file,
 )
-from .prompting.reshaping import alternating, with_tools_as_text
+from .prompting.reshaping import alternating, with_tools_for
 from .reply import Reply, TokenLogprob
 from .sampling import LONGEST_REPLY, Sampling, SamplingDefaults, schema_format
 from .sources.disk_cache import digest, writable_folder
@@ -112,6 +112,6 @@ __all__ = [
     "split_name",
     "typed_path",
     "with_system",
-    "with_tools_as_text",
+    "with_tools_for",
     "writable_folder",
 ]

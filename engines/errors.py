@@ -60,6 +60,9 @@ class InvalidRequest(ChatspaceError):
 class ContextOverflow(InvalidRequest):
     """The prompt leaves no room for a reply."""
 
+    tokens: int | None = None
+    """The prompt's length, if all of it was counted."""
+
 
 class TooLarge(InvalidRequest):
     """The request is past a limit of size."""

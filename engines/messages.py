@@ -78,12 +78,13 @@ def system_length(messages: Sequence[Message]) -> int:
     return next((place for place, message in enumerate(messages) if message.role != "system"), len(messages))
 
 
-def read_messages(values: Iterable[Any], owner: Hashable = None) -> list[Message]:
+def read_messages(values: Iterable[Any], owner: Hashable = None, places: Sequence[str] = ()) -> list[Message]:
+    """`places` name them in an error, where they didn't come as a list called messages."""
     given = list(values)
     check_picture_count(sum(map(count_pictures, given)), PICTURES_PER_CHAT, "The chat", "messages")
     messages, size = [], 0
     for number, value in enumerate(given):
-        messages.append(read_message(value, f"messages[{number}]", owner))
+        messages.append(read_message(value, places[number] if places else f"messages[{number}]", owner))
         size += sum(len(image.url) for image in messages[-1].images)
         check_picture_bytes(size)
     return messages

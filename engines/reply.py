@@ -42,6 +42,8 @@ class Reply(str):
 
     finish_reason: FinishReason | None = None
     """`None` until the last reply of a stream."""
+    stop_string: str | None = None
+    """The stop string that ended it, where the engine knows."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible API."""
+"""The API, in OpenAI's dialects and in Anthropic's."""

@@ -1,13 +1,19 @@
 """A growing reply as OpenAI's choices: piece by piece for a stream, or whole."""
 
 import json
+import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from chatspace.engines import Reply, TokenLogprob, ToolCall
+from fastapi.sse import format_sse_event
 
-Json = dict[str, Any]
+from chatspace.api.requests import Common
+from chatspace.api.said import Json
+from chatspace.engines import ChatspaceError, Reply, TokenLogprob, ToolCall
+from chatspace.web.errors import describe
+
 
 
 class Later:
@@ -144,3 +150,34 @@ class TextChoice(Choice):
             "logprobs": logprobs if self._with_logprobs else None,
             "finish_reason": reply.finish_reason,
         }
+
+
+class ChoicesWriter:
+    def __init__(self, request: Common, model: str, choices: Sequence[Choice]) -> None:
+        self._request, self._choices = request, choices
+        chat = isinstance(choices[0], ChatChoice)
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": kind if chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def whole(self, replies: Sequence[Reply]) -> bytes:
+        choices = [choice.whole(reply) for choice, reply in zip(self._choices, replies, strict=True)]
+        return encode({**self._head, "choices": choices, "usage": usage(replies, self._request.n)}).encode()
+
+    def events(self, replies: Sequence[Reply], error: ChatspaceError | None) -> bytes:
+        with_usage = self._request.stream_options.include_usage
+        finished = all(reply.finish_reason for reply in replies)
+        head: Json = {**self._head, **({"usage": None} if with_usage else {})}
+        pieces = [choice.piece(reply) for choice, reply in zip(self._choices, replies, strict=True)]
+        events = [encode({**head, "choices": [piece]}) for piece in pieces if piece]
+        if error:
+            events.append(encode(describe(error).for_openai()))
+        elif finished and with_usage:
+            events.append(encode({**head, "choices": [], "usage": usage(replies, self._request.n)}))
+        if error or finished:
+            events.append("[DONE]")
+        return b"".join(format_sse_event(data_str=event) for event in events)

@@ -1,10 +1,11 @@
-"""OpenAI's request bodies, and what they mean to an engine. A field that we can't honour is refused, not dropped."""
+"""Request bodies, and what they mean to an engine. A field that we can't honour is refused, not dropped."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
 
 from chatspace import limits
+from chatspace.api.said import Placed
 from chatspace.api.unknown_fields import check_unknown
 from chatspace.chats.records import Items
 from chatspace.engines import (
@@ -17,10 +18,11 @@ from chatspace.engines import (
     Visitor,
     count_pictures,
     read_messages,
-    with_tools_as_text,
+    with_tools_for,
 )
 
 MOST_FIELDS = 100
+MOST_TOOLS = 128
 UNSUPPORTED_IN_MESSAGES = ("audio", "images", "function_call")
 
 
@@ -46,10 +48,6 @@ class ChatMessage(Lenient):
     images: Any = None
     function_call: Any = None
 
-    @property
-    def has_pictures(self) -> bool:
-        return count_pictures({"content": self.content}) > 0
-
     def checked(self, number: int) -> dict[str, Any]:
         for name in UNSUPPORTED_IN_MESSAGES:
             if getattr(self, name):
@@ -67,6 +65,14 @@ class Function(Lenient):
     name: str = Field(pattern=r"^[\w.-]{1,128}$")
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
+
+    @classmethod
+    def read(cls, fields: dict[str, Any], number: int) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InvalidRequest.from_complaint({**first, "loc": ("tools", number, *first["loc"])}) from None
 
 
 class Tool(Lenient):
@@ -126,12 +132,57 @@ class Common(Lenient, SamplingDefaults):
         return limits.client_sampling(**fields | {name: value for name, value in more.items() if value is not None})
 
 
-class ChatRequest(Common):
+class Asked(NamedTuple):
+    """What a request for a chat comes to, in any dialect."""
+
+    messages: list[Placed]
+    functions: list[Function]
+    tool_choice: str
+    """The word "none", "auto" or "required", or a function's name."""
+    template_options: dict[str, Any]
+    continue_last: bool = False
+    drop_old_turns: bool = False
+
+
+def effort_options(effort: str | None) -> dict[str, Any]:
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+
+
+def unsupported(place: str, given: Any, supported: str) -> InvalidRequest:
+    kind = given.get("type") if isinstance(given, dict) else None
+    named = f"this {kind!s:.40}" if kind else "this"
+    return InvalidRequest(f"{place}: {named} can't be used here. This server takes {supported}.", place)
+
+
+class ChatBody(Common):
+    def asked(self) -> Asked:
+        raise NotImplementedError
+
+    @property
+    def has_pictures(self) -> bool:
+        return any(count_pictures(message.fields) for message in self.asked().messages)
+
+    def prompts(self, engine: Engine, visitor: Visitor | None = None) -> list[Prompt]:
+        asked = self.asked()
+        for place, fields in asked.messages:
+            if count_pictures(fields) and "images" not in engine.supports:  # before any is decoded
+                raise InvalidRequest(engine.why_no_pictures, f"{place}.content")
+        places = [message.place for message in asked.messages]
+        messages = read_messages((message.fields for message in asked.messages), visitor, places)
+        functions = [] if asked.tool_choice == "none" else asked.functions
+        tools = [Tool(function=function).model_dump() for function in functions]
+        limits.check_json(tools, "tools")
+        choice = None if asked.tool_choice in ("auto", "none") else asked.tool_choice
+        chat = Conversation(messages, tools, asked.template_options, asked.continue_last, asked.drop_old_turns, choice)
+        return [with_tools_for(engine, chat)]
+
+
+class ChatRequest(ChatBody):
     messages: Items[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
     max_completion_tokens: int | None = Field(default=None, ge=-1)
     logprobs: bool = False
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
-    tools: Items[Tool] = Field(default=[], max_length=128)
+    tools: Items[Tool] = Field(default=[], max_length=MOST_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
@@ -151,37 +202,14 @@ class ChatRequest(Common):
             logprobs=self.logprobs, top_logprobs=self.top_logprobs, max_tokens=self.max_completion_tokens
         )
 
-    @property
-    def has_pictures(self) -> bool:
-        return any(message.has_pictures for message in self.messages)
-
-    def prompts(self, engine: Engine, visitor: Visitor | None = None) -> list[Prompt]:
-        for number, message in enumerate(self.messages):
-            if message.has_pictures and "images" not in engine.supports:  # before any is decoded
-                raise InvalidRequest(engine.why_no_pictures, f"messages[{number}].content")
-        messages = read_messages((message.checked(number) for number, message in enumerate(self.messages)), visitor)
-        tools = [tool.model_dump() for tool in self.tools if self.tool_choice != "none"]
-        limits.check_json(tools, "tools")
-        if not {"tools", "render"} & engine.supports:  # a plug-in that knows nothing of tools
-            messages = with_tools_as_text(messages, tools)
-        choice = self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else self.tool_choice
-        options = dict(self.chat_template_kwargs)
-        if self.reasoning_effort:
-            options = {
-                "reasoning_effort": self.reasoning_effort,
-                "enable_thinking": self.reasoning_effort != "none",
-                **options,
-            }
-        return [
-            Conversation(
-                messages,
-                tools,
-                options,
-                self.continue_final_message,
-                drop_old_turns=False,
-                tool_choice=None if self.tool_choice in ("auto", "none") else choice,
-            )
-        ]
+    def asked(self) -> Asked:
+        return Asked(
+            [Placed(f"messages[{number}]", message.checked(number)) for number, message in enumerate(self.messages)],
+            [tool.function for tool in self.tools],
+            self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else self.tool_choice,
+            effort_options(self.reasoning_effort) | self.chat_template_kwargs,
+            self.continue_final_message,
+        )
 
 
 class CompletionRequest(Common):

@@ -1,101 +1,239 @@
-"""Sending the replies to one request, as an event stream or as one JSON body."""
+"""OpenAI's /v1/responses. Nothing is stored, so each request brings the whole chat."""
 
-import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+from collections.abc import Iterator
+from itertools import count
+from typing import Any, Literal
 
-from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
-from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from pydantic import Field
 
-from chatspace.api.choices import ChatChoice, Choice, Json, encode, usage
-from chatspace.api.requests import Common
-from chatspace.engines import ChatspaceError, Reply
-from chatspace.streams import Streams
-from chatspace.web.errors import describe, response_for
+from chatspace import limits
+from chatspace.api.blocks import Block, BlockWriter
+from chatspace.api.requests import MOST_TOOLS, Asked, ChatBody, Function, Lenient, effort_options, unsupported
+from chatspace.api.said import Json, Said
+from chatspace.chats.records import Items
+from chatspace.engines import ChatspaceError, Engine, InvalidRequest, Reply, Sampling, schema_format
+from chatspace.web.errors import describe
 
-KEEP_ALIVE_SECONDS = 15
-Encoding = Callable[[Callable[[], bytes]], Awaitable[bytes]]
-"""Runs a function that encodes, on a thread if that may take long."""
-EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+STATELESS = "this server stores nothing: send the whole conversation in input."
+LOGPROBS = "message.output_text.logprobs"
 
 
-class Completion(Response):
-    """The status line waits until the engine has accepted the request. A client that leaves cancels the work."""
+class ReasoningOptions(Lenient):
+    effort: str | None = None
 
-    def __init__(
-        self, request: Common, model: str, streams: Streams, choices: Sequence[Choice], encoding: Encoding
-    ) -> None:
-        super().__init__()
-        self._request, self._streams, self._choices = request, streams, choices
-        self._encoding = encoding
-        chat = isinstance(choices[0], ChatChoice)
-        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+
+class TextOptions(Lenient):
+    format: dict[str, Any] = {"type": "text"}
+
+
+class ResponsesRequest(ChatBody):
+    input: str | Items[Any]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(default=None, ge=-1)
+    tools: Items[dict[str, Any]] = Field(default=[], max_length=MOST_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: ReasoningOptions = ReasoningOptions()
+    text: TextOptions = TextOptions()
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: Items[str] = []
+    top_logprobs: int = 0
+    previous_response_id: Any = None
+    conversation: Any = None
+    background: bool = False
+    n: Literal[1] = 1
+
+    def sampling(self) -> Sampling:
+        if self.top_logprobs or LOGPROBS in self.include:
+            raise InvalidRequest("For log-probabilities, use /v1/chat/completions.", "top_logprobs")
+        match self.text.format:
+            case {"type": "text"}:
+                wanted = None
+            case {"type": "json_object"}:
+                wanted = {"type": "json_object"}
+            case {"type": "json_schema", "schema": dict(schema)}:
+                wanted = schema_format(schema)
+            case _:
+                raise InvalidRequest(
+                    "text.format: give the type text, json_object, or json_schema with a schema.", "text.format"
+                )
+        return self._sampling(max_tokens=self.max_output_tokens, response_format=wanted)
+
+    def asked(self) -> Asked:
+        for name in ("previous_response_id", "conversation", "background"):
+            if getattr(self, name):
+                raise InvalidRequest(f"{name}: {STATELESS}", name)
+        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        limits.check_count(len(items), limits.MESSAGES, "input", "items")
+        said = Said()
+        if self.instructions:
+            said.add("instructions", "system", _content(self.instructions, "instructions"))
+        for number, item in enumerate(items):
+            _read_item(item, f"input[{number}]", said)
+        functions, choice = self._tools()
+        options = effort_options(self.reasoning.effort)
+        return Asked(said.finished(), functions, choice, options, drop_old_turns=self.truncation == "auto")
+
+    def _tools(self) -> tuple[list[Function], str]:
+        functions = []
+        for number, tool in enumerate(self.tools):
+            if tool.get("type") != "function":
+                raise unsupported(f"tools[{number}]", tool, "function tools")
+            functions.append(Function.read(tool, number))
+        match self.tool_choice:
+            case str(choice) | {"type": "function", "name": str(choice)}:
+                return functions, choice
+            case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(allowed)}:
+                names = [tool.get("name") for tool in allowed if isinstance(tool, dict)]
+                return [function for function in functions if function.name in names], mode
+        raise unsupported("tool_choice", self.tool_choice, "a function with its name, and allowed_tools")
+
+
+def _read_item(item: Any, place: str, said: Said) -> None:
+    match item:
+        case {"role": "system" | "developer" | "user" | "assistant" as role, "content": content}:
+            said.add(place, role, _content(content, f"{place}.content"))
+        case {"type": "reasoning"}:
+            thoughts = _content(item.get("content") or item.get("summary") or [], f"{place}.content")
+            said.add_reasoning(place, "".join(part.get("text", "") for part in thoughts))
+        case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
+            said.add_call(place, call_id, name, arguments)
+        case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
+            said.add_result(place, call_id, _content(output, f"{place}.output"))
+        case {"type": "item_reference"}:
+            raise InvalidRequest(f"{place} refers to an earlier item, but {STATELESS}", place)
+        case _:
+            raise unsupported(place, item, "whole message, reasoning, function_call and function_call_output items")
+
+
+def _content(content: Any, place: str) -> list[Json]:
+    parts: list[Json] = []
+    for number, part in enumerate(content if isinstance(content, list) else [content]):
+        match part:
+            case (
+                str(text)
+                | {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}
+                | {"type": "refusal", "refusal": str(text)}
+            ):
+                parts.append({"type": "text", "text": text})
+            case {"type": "input_image", "image_url": str(url)}:
+                parts.append({"type": "image_url", "image_url": url})
+            case _:
+                raise unsupported(f"{place}[{number}]", part, "text, and input_image with a data URL")
+    return parts
+
+
+class ResponseWriter(BlockWriter):
+    def __init__(self, request: ResponsesRequest, engine: Engine) -> None:
+        super().__init__(request.parallel_tool_calls)
+        self._engine, self._id, self._numbers = engine, secrets.token_hex(12), count()
+        sampling = request.sampling().over(engine.defaults)
+        repeated = {"instructions", "max_output_tokens", "parallel_tool_calls", "text", "tool_choice", "tools"}
         self._head = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": kind if chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": engine.model,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "store": False,
+            **request.model_dump(include={*repeated, "truncation"}),
         }
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def disconnected() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+    def body(self, reply: Reply) -> Json:
+        status = {None: "in_progress", "stop": "completed", "length": "incomplete"}[reply.finish_reason]
+        return {
+            **self._head,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": [self._item(block, reply) for block in self.blocks],
+            "usage": self._usage(reply) if reply.finish_reason else None,
+        }
 
-        with self._streams:
-            tasks = [asyncio.create_task(job) for job in (self._answer(scope, receive, send), disconnected())]
-            try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                done.pop().result()
-            finally:
-                for task in tasks:
-                    task.cancel()
+    def _usage(self, reply: Reply) -> Json:
+        thought = self._engine.count_tokens(reply.reasoning) if reply.reasoning else 0
+        return {
+            "input_tokens": reply.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": reply.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": min(thought or 0, reply.completion_tokens)},
+            "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+        }
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        streams = self._streams
-        while not (streams.over or (self._request.stream and streams.accepted)):
-            await streams.wait()
-        if self._request.stream and streams.accepted:
-            return await self._send_events(send)
-        if streams.error:
-            return await response_for(self._error())(scope, receive, send)
-        await Response(await self._encoding(self._whole), media_type=JSONResponse.media_type)(scope, receive, send)
+    def _item_id(self, block: Block) -> str:
+        prefix = {"reasoning": "rs", "text": "msg", "call": "fc"}[block.source.kind]
+        return f"{prefix}_{self._id}{block.index}"
 
-    def _whole(self) -> bytes:
-        replies = self._streams.replies
-        choices = [choice.whole(reply) for choice, reply in zip(self._choices, replies, strict=True)]
-        return encode({**self._head, "choices": choices, "usage": usage(replies, self._request.n)}).encode()
+    def _item(self, block: Block, reply: Reply | None) -> Json:
+        """Without `reply`, as it is when it opens."""
+        kind, call_id, name = block.source
+        cut_off = reply is not None and reply.finish_reason == "length" and block is self.blocks[-1]
+        broken = kind == "call" and block.arguments is None
+        status = "in_progress" if reply is None else "incomplete" if cut_off or broken else "completed"
+        item = {"id": self._item_id(block), "status": status}
+        if kind == "call":
+            return {**item, "type": "function_call", "call_id": call_id, "name": name, "arguments": block.text}
+        content = [] if reply is None else [_part(block)]
+        if kind == "reasoning":
+            return {**item, "type": "reasoning", "summary": [], "content": content}
+        return {**item, "type": "message", "role": "assistant", "content": content}
 
-    def _error(self) -> ChatspaceError:
-        assert isinstance(self._streams.error, ChatspaceError), "the service words every error"
-        return self._streams.error
+    def _event(self, name: str, block: Block, **fields: Any) -> Json:
+        place: Json = {"item_id": self._item_id(block), "output_index": block.index}
+        if block.source.kind != "call":
+            place["content_index"] = 0
+        return {"type": f"response.{name}", **place, **fields}
 
-    async def _send_events(self, send: Send) -> None:
-        streams = self._streams
-        await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
-        last_sent = time.monotonic()
-        while True:
-            over, failed = streams.over, streams.error is not None
-            body = await self._encoding(partial(self._events, streams.replies, over, failed))
-            if body or time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
-                last_sent = time.monotonic()
-                await send({"type": "http.response.body", "body": body or KEEPALIVE_COMMENT, "more_body": not over})
-            if over:
-                return
-            await streams.wait(KEEP_ALIVE_SECONDS)
+    def new_events(self, reply: Reply, error: ChatspaceError | None) -> Iterator[Json]:
+        for event in super().new_events(reply, error):
+            yield {**event, "sequence_number": next(self._numbers)}
 
-    def _events(self, replies: Sequence[Reply], over: bool, failed: bool) -> bytes:
-        with_usage = self._request.stream_options.include_usage
-        head: Json = {**self._head, **({"usage": None} if with_usage else {})}
-        pieces = [choice.piece(reply) for choice, reply in zip(self._choices, replies, strict=True)]
-        events = [encode({**head, "choices": [piece]}) for piece in pieces if piece]
-        if failed:
-            events.append(encode(describe(self._error())[1]))
-        elif over and with_usage:
-            events.append(encode({**head, "choices": [], "usage": usage(replies, self._request.n)}))
-        if over:
-            events.append("[DONE]")
-        return b"".join(format_sse_event(data_str=event) for event in events)
+    def begun(self, reply: Reply) -> Iterator[Json]:
+        for name in ("response.created", "response.in_progress"):
+            yield {"type": name, "response": self.body(Reply())}
+
+    def opened(self, block: Block) -> Iterator[Json]:
+        yield {"type": "response.output_item.added", "output_index": block.index, "item": self._item(block, None)}
+        if block.source.kind != "call":
+            yield self._event("content_part.added", block, part=_part(block))
+
+    def grown(self, block: Block, text: str) -> Iterator[Json]:
+        match block.source.kind:
+            case "call":
+                yield self._event("function_call_arguments.delta", block, delta=text)
+            case "reasoning":
+                yield self._event("reasoning_text.delta", block, delta=text)
+            case "text":
+                yield self._event("output_text.delta", block, delta=text, logprobs=[])
+
+    def closed(self, block: Block, reply: Reply) -> Iterator[Json]:
+        match block.source.kind:
+            case "call":
+                yield self._event("function_call_arguments.done", block, arguments=block.text, name=block.source.name)
+            case "reasoning":
+                yield self._event("reasoning_text.done", block, text=block.text)
+            case "text":
+                yield self._event("output_text.done", block, text=block.text, logprobs=[])
+        if block.source.kind != "call":
+            yield self._event("content_part.done", block, part=_part(block))
+        yield {"type": "response.output_item.done", "output_index": block.index, "item": self._item(block, reply)}
+
+    def finished(self, reply: Reply) -> Iterator[Json]:
+        response = self.body(reply)
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def failed(self, reply: Reply, error: ChatspaceError) -> Iterator[Json]:
+        """The SDK raises only on an `error` field, and other clients wait for response.failed."""
+        problem = describe(error).for_openai()
+        yield {**problem["error"], **problem, "type": "error"}
+        cause = {"code": "server_error", "message": problem["error"]["message"]}
+        yield {"type": "response.failed", "response": self.body(reply) | {"status": "failed", "error": cause}}
+
+
+def _part(block: Block) -> Json:
+    if block.source.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

@@ -10,10 +10,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import JSONResponse, Response
 
 from chatspace import limits
-from chatspace.api.choices import ChatChoice, Choice, TextChoice
-from chatspace.api.requests import ChatRequest, CompletionRequest
-from chatspace.api.responses import Completion
-from chatspace.engines import Prompt
+from chatspace.api.choices import ChatChoice, ChoicesWriter, TextChoice
+from chatspace.api.messages import MessagesRequest, MessageWriter
+from chatspace.api.requests import ChatBody, ChatRequest, CompletionRequest
+from chatspace.api.responses import ResponsesRequest, ResponseWriter
+from chatspace.api.sending import Completion, Writer
+from chatspace.engines import ContextOverflow, Engine, InvalidRequest, Prompt, Sampling, Visitor
 from chatspace.service import Pace, Service
 from chatspace.streams import Streams
 from chatspace.threads import Lane
@@ -25,6 +27,7 @@ LARGE_BYTES = 2**18
 """A request that takes more memory than this is checked on a thread, and so is one with pictures."""
 
 T = TypeVar("T")
+Body = ChatBody | CompletionRequest
 
 
 def build_api(service: Service) -> FastAPI:
@@ -48,48 +51,70 @@ def build_api(service: Service) -> FastAPI:
     if service.settings.lock:
         api.add_route("/v1/{rest:path}", lambda _: refusal(403, "This demo's API is turned off."), ["GET", "POST"])
     else:
-        api.include_router(_openai_routes(service), prefix="/v1")
+        api.include_router(_v1_routes(service), prefix="/v1")
     return api
 
 
-def _openai_routes(service: Service) -> APIRouter:
+def _v1_routes(service: Service) -> APIRouter:
     router, started = APIRouter(), int(time.time())
     lane = Lane("api", threads=16, per_address=2)
 
-    async def complete(
-        body: ChatRequest | CompletionRequest, request: Request, choice: Callable[[int, Prompt], Choice]
-    ) -> Response:
+    async def run(visitor: Visitor, work: Callable[[], T], slow: bool) -> T:
+        return await lane.run(visitor.address, work) if slow else work()
+
+    async def read(body: Body, request: Request) -> tuple[list[Prompt], Sampling, Visitor]:
         visitor = service.visitor(request, *presented(request), *body.callers_ids, anonymous=not any(body.callers_ids))
         sampling = body.sampling()
-
-        async def run(work: Callable[[], T], slow: bool) -> T:
-            return await lane.run(visitor.address, work) if slow else work()
 
         def checked_prompts() -> list[Prompt]:
             for prompt in (prompts := body.prompts(service.engine, visitor)):
                 service.check(prompt, sampling)
             return prompts
 
-        streams, choices = [], list[Choice]()
-        seed = sampling.over(service.engine.defaults).seed
         hold = request.scope["chatspace.hold"]
-        prompts = await run(checked_prompts, hold.size > LARGE_BYTES or body.has_pictures)
+        prompts = await run(visitor, checked_prompts, hold.size > LARGE_BYTES or body.has_pictures)
         hold.grow(max(limits.picture_bytes(prompts) - hold.size, 0))  # a WebP grows as it is read
+        return prompts, sampling, visitor
+
+    async def complete(body: Body, request: Request, writer: Callable[[list[Prompt]], Writer]) -> Response:
+        """`writer` is given the prompt of each reply."""
+        prompts, sampling, visitor = await read(body, request)
+        streams, asked = [], []
+        seed = sampling.over(service.engine.defaults).seed
         for prompt in prompts:
             for number in range(body.n):
                 own = sampling if seed is None else sampling.model_copy(update={"seed": seed + number})
                 streams.append(service.stream(prompt, own, visitor, STREAMED if body.stream else WHOLE))
-                choices.append(choice(len(choices), prompt))
-        return Completion(body, service.engine.model, Streams(streams), choices, partial(run, slow=sampling.logprobs))
+                asked.append(prompt)
+        encoding = partial(run, visitor, slow=sampling.logprobs)
+        return Completion(Streams(streams), writer(asked), encoding, streamed=body.stream)
 
     @router.post("/chat/completions")
     async def chat_completions(body: ChatRequest, request: Request) -> Response:
-        return await complete(body, request, lambda n, _: ChatChoice(n, body.logprobs, body.parallel_tool_calls))
+        choices = [ChatChoice(number, body.logprobs, body.parallel_tool_calls) for number in range(body.n)]
+        return await complete(body, request, lambda _: ChoicesWriter(body, service.engine.model, choices))
 
     @router.post("/completions")
     async def completions(body: CompletionRequest, request: Request) -> Response:
-        scored = body.logprobs is not None
-        return await complete(body, request, lambda n, prompt: TextChoice(n, scored, str(prompt) if body.echo else ""))
+        def writer(prompts: list[Prompt]) -> Writer:
+            echoes = [str(prompt) if body.echo else "" for prompt in prompts]
+            choices = [TextChoice(number, body.logprobs is not None, echo) for number, echo in enumerate(echoes)]
+            return ChoicesWriter(body, service.engine.model, choices)
+
+        return await complete(body, request, writer)
+
+    @router.post("/responses")
+    async def responses(body: ResponsesRequest, request: Request) -> Response:
+        return await complete(body, request, lambda _: ResponseWriter(body, service.engine))
+
+    @router.post("/messages")
+    async def messages(body: MessagesRequest, request: Request) -> Response:
+        return await complete(body, request, lambda _: MessageWriter(body, service.engine))
+
+    @router.post("/messages/count_tokens")
+    async def count_tokens(body: MessagesRequest, request: Request) -> dict[str, int]:
+        [prompt], sampling, visitor = await read(body, request)
+        return {"input_tokens": await lane.run(visitor.address, _length, service.engine, prompt, sampling)}
 
     def the_model() -> dict[str, Any]:
         return {"id": service.engine.model, "object": "model", "created": started, "owned_by": "chatspace"}
@@ -105,3 +130,15 @@ def _openai_routes(service: Service) -> APIRouter:
         return JSONResponse(the_model())
 
     return router
+
+
+def _length(engine: Engine, prompt: Prompt, sampling: Sampling) -> int:
+    """Also of a prompt that doesn't fit, which is what a client asks in order to learn."""
+    if "render" not in engine.supports:
+        raise InvalidRequest(f"The {engine.name} engine can't count a prompt's tokens.")
+    try:
+        return len(engine.render(prompt, sampling).tokens)
+    except ContextOverflow as overflow:
+        if overflow.tokens is None:
+            raise
+        return overflow.tokens

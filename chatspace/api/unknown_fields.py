@@ -9,6 +9,7 @@ from chatspace.settings import closest
 WITHOUT_EFFECT = {
     *("metadata", "store", "service_tier", "prediction", "verbosity", "moderation"),
     *("prompt_cache_retention", "prompt_cache_options", "cache_prompt", "tool_ids", "tool_servers", "user_id"),
+    *("cache_control", "context_management", "max_tool_calls"),
 }
 """Known to be harmless, however much they look like a real field."""
 NEUTRAL: dict[str, Any] = {
@@ -20,6 +21,8 @@ NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(["max_output_tokens", "max_length", "random_seed", "response_schema"]),
     "echo": False,
     "best_of": 1,
+    # Anthropic's
+    **dict.fromkeys(["container", "mcp_servers"]),
     # vLLM's and SGLang's
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"]),
     **dict.fromkeys(

@@ -1,39 +1,67 @@
-"""Errors as HTTP responses, in OpenAI's shape."""
+"""Errors as HTTP responses, in OpenAI's shape or in Anthropic's."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
 
 from chatspace.engines import Busy, ChatspaceError, ContextOverflow, InvalidRequest, NotFound, NotReady, TooLarge
 from chatspace.web.root_path import route_path
 
-
-def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
-    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-    kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
-    message, param = (text and text.encode(errors="replace").decode() for text in (message, param))  # type: ignore[assignment]
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+ANTHROPICS_KINDS = {**KINDS, 404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
-def refusal(status: int, message: str, code: str | None = None, headers: Any = None) -> JSONResponse:
-    return JSONResponse(error_body(status, message, code=code), status, headers)
+def _encodable(text: str | None) -> str | None:
+    return text and text.encode(errors="replace").decode()
 
 
-def describe(error: ChatspaceError) -> tuple[int, dict[str, Any]]:
+class Problem(NamedTuple):
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    def for_openai(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else KINDS.get(self.status, "invalid_request_error")
+        message, param = _encodable(self.message), _encodable(self.param)
+        return {"error": {"message": message, "type": kind, "param": param, "code": self.code}}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = ANTHROPICS_KINDS.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": _encodable(self.message)}}
+
+
+class Refusal(Response):
+    """Its shape follows the path, so that the gate and the sign-in need know of no dialect."""
+
+    def __init__(self, problem: Problem, headers: Any = None) -> None:
+        super().__init__()
+        self._problem, self._given_headers = problem, headers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        problem = self._problem
+        body = problem.for_anthropic() if route_path(scope).startswith("/v1/messages") else problem.for_openai()
+        await JSONResponse(body, problem.status, self._given_headers)(scope, receive, send)
+
+
+def refusal(status: int, message: str, code: str | None = None, headers: Any = None) -> Response:
+    return Refusal(Problem(status, message, code=code), headers)
+
+
+def describe(error: ChatspaceError) -> Problem:
     if isinstance(error, InvalidRequest):
         code = "context_length_exceeded" if isinstance(error, ContextOverflow) else None
-        status = {TooLarge: 413, NotFound: 404}.get(type(error), 400)
-        return status, error_body(status, str(error), error.field, code)
+        return Problem({TooLarge: 413, NotFound: 404}.get(type(error), 400), str(error), error.field, code)
     status = 503 if isinstance(error, NotReady) else 429 if isinstance(error, Busy) else 500
-    return status, error_body(status, str(error), code="rate_limit_exceeded" if status == 429 else None)
+    return Problem(status, str(error), code="rate_limit_exceeded" if status == 429 else None)
 
 
-def response_for(error: ChatspaceError) -> JSONResponse:
-    status, body = describe(error)
-    return JSONResponse(body, status, {"Retry-After": str(error.retry_after)} if isinstance(error, Busy) else None)
+def response_for(error: ChatspaceError) -> Response:
+    return Refusal(describe(error), {"Retry-After": str(error.retry_after)} if isinstance(error, Busy) else None)
 
 
 async def _ours(_: Request, error: Any) -> Response:
@@ -42,7 +70,8 @@ async def _ours(_: Request, error: Any) -> Response:
 
 async def _http(request: Request, error: Any) -> Response:
     if error.status_code == 404 and (path := route_path(request.scope)).startswith("/v1"):
-        return refusal(404, f"This server has no {path}: use /v1/chat/completions or /v1/completions.")
+        routes = "/v1/chat/completions, /v1/completions, /v1/responses or /v1/messages"
+        return refusal(404, f"This server has no {path}: use {routes}.")
     return refusal(error.status_code, f"{error.detail}.", headers=error.headers)
 
 

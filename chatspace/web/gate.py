@@ -27,7 +27,8 @@ FILES = re.compile(r"/(gradio_api/)?(upload|file)")
 UNUSED = re.compile(r"/(gradio_api/)?(proxy|process_recording|deep_link|run-history|vibe|undo-vibe|startup-events)")
 UPLOAD = "/gradio_api/upload"
 NOT_PARSED_HERE = ("/chatspace/attach", "/chatspace/picture", "/chatspace/import", UPLOAD)
-WITH_PICTURES = ("/v1/chat/completions", "/chatspace/attach", UPLOAD)
+CHATS = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens")
+WITH_PICTURES = (*CHATS, "/chatspace/attach", UPLOAD)
 GRADIO_EVENTS = re.compile(r"/gradio_api/(queue/join|call/.*)")
 POLICY = "img-src 'self' data: blob:; media-src 'self' blob:; form-action 'self'; object-src 'none'"
 

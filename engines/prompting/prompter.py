@@ -110,7 +110,9 @@ class Prompter:
         if not prepared.tokens:
             raise InvalidRequest("The prompt is empty.", "prompt")
         if len(prepared.tokens) >= self.context:
-            raise self._overflow(f"{len(prepared.tokens):,}")
+            overflow = self._overflow(f"{len(prepared.tokens):,}")
+            overflow.tokens = len(prepared.tokens)
+            raise overflow
         if max(prepared.tokens) >= self._vocab_size:
             raise InvalidRequest("The text holds a token that the tokenizer has and the model lacks.", "prompt")
         return prepared

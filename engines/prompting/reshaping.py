@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from ..contract import Conversation, Engine
 from ..messages import Message
 from ..parts import Image, Part, Reasoning, Text, ToolCall, ToolResult
 
@@ -146,9 +147,12 @@ def with_tools_described(messages: Sequence[Message], tools: Sequence[Any]) -> l
     return [Message("system", Text(description)), *messages]
 
 
-def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
-    """For an engine that knows nothing of tools."""
-    return with_tools_described(with_results_as_text(with_calls_as_text(messages)), tools)
+def with_tools_for(engine: Engine, chat: Conversation) -> Conversation:
+    """A plug-in that knows nothing of tools gets them, their calls and their results as text."""
+    if {"tools", "render"} & engine.supports:
+        return chat
+    messages = with_results_as_text(with_calls_as_text(chat.messages))
+    return replace(chat, messages=with_tools_described(messages, chat.tools))
 
 
 def _as_json(value: Any) -> str:

@@ -147,6 +147,7 @@ class Request:
         self.reply = Reply(
             self._text.text,
             finish_reason=self.finish_reason,
+            stop_string=self._text.stop_string,
             prompt_tokens=len(self.prompt.tokens),
             completion_tokens=self.written,
             cached_tokens=self.cached_tokens,

@@ -22,6 +22,7 @@ class TextStream:
     def __init__(self, stops: Sequence[str] = (), *, strip_first_space: bool = False) -> None:
         self.text = ""
         self.stopped = False
+        self.stop_string: str | None = None
         self._stops = stops
         self._strip_space = strip_first_space
         self._held = ""
@@ -34,7 +35,8 @@ class TextStream:
         # The stop string that is complete first wins, so the text doesn't depend on where tokens end.
         found = [(at + len(stop), at) for stop in self._stops if (at := pending.find(stop)) >= 0]
         if found:
-            self.text += pending[: min(found)[1]]
+            end, start = min(found)
+            self.text, self.stop_string = self.text + pending[:start], pending[start:end]
             self._held, self.stopped = "", True
         else:
             shown = len(pending) - unfinished_tail(pending, self._stops)

@@ -128,8 +128,8 @@ def test_a_schema_binds_however_the_client_spells_it(server, client):
 
 
 def test_a_route_that_we_lack_is_named_with_those_to_use(client):
-    with pytest.raises(openai.NotFoundError, match=r"no /v1/responses.*/v1/chat/completions"):
-        client.responses.create(model="any", input="hi")
+    with pytest.raises(openai.NotFoundError, match=r"no /v1/embeddings.*/v1/chat/completions"):
+        client.embeddings.create(model="any", input="hi")
 
 
 @both_ways
