@@ -1,5 +1,6 @@
 """JSON schemas: following their references, and building the one that holds a reply to a tool call."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -61,14 +62,23 @@ def schema_of_call(functions: Functions, answer: Schema | None = None) -> dict[s
         }
         for name in functions
     ]
-    definitions = {name: _closed(parameters) for name, parameters in functions.items()}
+    definitions = {name: closed(parameters) for name, parameters in functions.items()}
     if answer is not None:
         choices.append({"$ref": f"#/$defs/{ANSWER}"})
         definitions[ANSWER] = dict(answer)
     return {"anyOf": choices, "$defs": {name: _moved(schema, name) for name, schema in definitions.items()}}
 
 
-def _closed(parameters: Schema) -> dict[str, Any]:
+def part_of(parameters: Schema, key: str) -> Schema:
+    """One parameter's schema, whose references still lead to their targets."""
+    schema = parameters["properties"][key]
+    if '"$ref"' not in json.dumps(schema, default=dict):
+        return schema if isinstance(schema, Mapping) else {}
+    return {**_moved(schema, "parameters"), "$defs": {"parameters": _moved(dict(parameters), "parameters")}}
+
+
+def closed(parameters: Schema) -> dict[str, Any]:
+    """A function takes no parameters besides those that it lists."""
     closing = {"additionalProperties": False} if "properties" in parameters else {}
     return {"type": "object", **closing, **parameters}
 

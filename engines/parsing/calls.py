@@ -4,6 +4,7 @@ import json
 import secrets
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from ..parts import ToolCall
 from ..schemas import Functions
@@ -35,6 +36,16 @@ def _wrappers() -> Pattern:
     return any_of([*(source for form in call_forms() for source in (*form.openers, *form.wrappers)), r"[\],;]"])
 
 
+class Begun(NamedTuple):
+    """A call whose name has been read, and whose arguments are still to come."""
+
+    name: str
+    form: CallForm | None
+    """`None` for a JSON object that holds the name and the arguments."""
+    written: str
+    """What had arrived behind the name by then."""
+
+
 class GrowingCall:
     """A call whose arguments arrive in pieces."""
 
@@ -56,6 +67,7 @@ class CallReader:
 
     def __init__(self, scanner: Scanner, functions: Functions) -> None:
         self.calls: list[GrowingCall] = []
+        self.begun: Begun | None = None
         self._scanner = scanner
         self._functions = functions
         self._types: dict[tuple[str, str], set[str]] = {}
@@ -98,6 +110,7 @@ class CallReader:
 
     def _named_call(self, name: str, form: CallForm) -> Reading[None]:
         self._begin(name)
+        self.begun = Begun(name, form, self._scanner.unread)
         if form.arguments == "tagged":
             yield from self._tagged_arguments(name, form)
         elif form.arguments == "python":
@@ -136,12 +149,15 @@ class CallReader:
             elif not (yield from scanner.accept([OPEN_BRACE])):
                 if key not in NAME_KEYS:
                     raise Malformed
-                self._begin((yield from values.read_key(scanner)))
+                self._begin(name := (yield from values.read_key(scanner)))
+                if not early:
+                    self.begun = Begun(name, None, scanner.unread)
                 self._write("".join(early))
             elif key == "function" and not nested:
                 yield from values.read_items(scanner, CLOSE_BRACE, lambda number: member(number, nested=True))
             else:  # the name is the key
                 self._begin(key)
+                self.begun = Begun(key, CallForm(), "{" + scanner.unread)
                 yield from values.copy_members(scanner, self._write, COLON, CLOSE_BRACE)
 
         yield from values.read_items(scanner, CLOSE_BRACE, member)

@@ -40,7 +40,7 @@ class CallForm:
     openers: Sequence[str] = ()
     wrappers: Sequence[str] = ()
     headers: Sequence[str] = ()
-    arguments: Literal["json", "python", "tagged"] = "json"
+    arguments: Literal["json", "gemma", "python", "tagged"] = "json"
     parameters: Sequence[str] = ()
     parameter_end: str = ""
     call_end: str = ""

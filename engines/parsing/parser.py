@@ -7,7 +7,7 @@ import regex
 
 from ..parts import Part, Reasoning, Text, ToolCall
 from ..schemas import Functions
-from .calls import CallReader
+from .calls import Begun, CallReader
 from .forms import ReasoningForm, any_of, call_forms, reasoning_forms
 from .scanner import Pattern, Reading, Scanner, literal
 
@@ -134,6 +134,11 @@ class ReplyParser:
     def parsed(self) -> Parsed:
         calls = tuple(call.so_far for call in self._calls.calls)
         return Parsed(self._reasoning.text, self._answer.text, calls, self._thinking)
+
+    @property
+    def begun(self) -> Begun | None:
+        """The latest call of the answer, as it was when its name was read."""
+        return self._calls.begun
 
     def _read(self, start: Start) -> Reading[None]:
         scanner = self._scanner

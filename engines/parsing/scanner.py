@@ -28,6 +28,10 @@ class Scanner:
     def exhausted(self) -> bool:
         return self.ended and self._at == len(self._buffer)
 
+    @property
+    def unread(self) -> str:
+        return self._buffer[self._at :]
+
     def record(self) -> None:
         """Keep what is read from here on."""
         self._recorded = []

@@ -23,13 +23,15 @@ SECONDS_A_TOKEN, SPARE_SECONDS = 0.02, 0.25
 class Grammars:
     """Compiles schemas for one vocabulary. Building it takes a moment, so it waits for the first schema."""
 
-    def __init__(self, vocabulary: Vocabulary, end_tokens: frozenset[int], size: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, end_tokens: frozenset[int], size: int, markers: bool = False) -> None:
+        """With `markers`, a grammar can spell out control tokens, of which some forms of calls are made."""
+
         class Source(SimpleNamespace):
             def __call__(self, text: str | bytes) -> list[int]:
                 return vocabulary.encode_onwards(text if isinstance(text, str) else text.decode())
 
         pieces = [*vocabulary.pieces[:size], *[b""] * (size - len(vocabulary.pieces))]
-        for token in {*vocabulary.special.values(), *end_tokens}:
+        for token in end_tokens if markers else {*vocabulary.special.values(), *end_tokens}:
             if token < size:
                 pieces[token] = b"\xff" + pieces[token]  # llguidance's mark for a token that isn't text
         ends = sorted(end_tokens)
@@ -41,10 +43,20 @@ class Grammars:
 
     def compile(self, schema: Schema, form: ReasoningForm | None, thinking: bool) -> "Constraint":
         """`form` is how the model marks its reasoning, and with `thinking` the reply starts inside that."""
-        limits = LLParserLimits(verbose_errors=False)
-        return Constraint(
-            self, LLMatcher(self._tokenizer, grammar_of(schema), log_level=0, limits=limits), form, thinking
-        )
+        return Constraint(self, self._matcher(grammar_of(schema)), form, thinking)
+
+    def going_on(self, grammar: str, written: bytes) -> "Constraint | None":
+        """From behind `written`, or `None` if the grammar doesn't start so."""
+        matcher = self._matcher(grammar)
+        tokens = [self._token_of.get(bytes([byte]), self.size) for byte in written]
+        if self.size in tokens:
+            raise refusal("the vocabulary has no token for a single byte.")
+        if not matcher.is_error() and matcher.try_consume_tokens(tokens) < len(tokens):
+            return None
+        return Constraint(self, matcher, None, thinking=False)
+
+    def _matcher(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
     @cached_property
     def _token_of(self) -> dict[bytes, int]:
@@ -61,6 +73,8 @@ class Grammars:
 class Constraint:
     """One reply's place in its grammar. The schema binds the answer alone, and the reply can't end before that."""
 
+    binds = True
+
     def __init__(self, grammars: Grammars, matcher: LLMatcher, form: ReasoningForm | None, thinking: bool) -> None:
         self._grammars, self._matcher, self._form = grammars, matcher, form
         self._thinking = thinking
@@ -69,6 +83,10 @@ class Constraint:
         self._spare_seconds = SPARE_SECONDS
         self._check()
         self._first: Mask | None = self._mask()  # the dearest, and here it isn't on the model's thread
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_accepting()
 
     def allowed(self) -> Mask:
         if self._thinking:
@@ -84,11 +102,13 @@ class Constraint:
             raise refusal("following it takes so long that it would hold up other replies.")
         return mask
 
-    def add(self, token: int) -> None:
+    def add(self, token: int) -> bool:
+        """Whether the token is kept. An allowed one always is."""
         if not (self._thinking or self._headers):
             self._first = None
             self._matcher.consume_token(token)
-            return self._check()
+            self._check()
+            return True
         assert self._form
         written, close = self._written + self._grammars.vocabulary.piece(token), self._form.close.encode()
         if self._thinking and close in written:
@@ -100,6 +120,7 @@ class Constraint:
             self._thinking, self._written, self._headers = written == self._form.open.encode(), b"", []
         else:
             self._written, self._headers = written, [one for one in self._headers if one.startswith(written)]
+        return True
 
     def _mask(self) -> Mask:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)

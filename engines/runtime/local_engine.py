@@ -15,6 +15,7 @@ from ..contract import HEARTBEAT_SECONDS, Conversation, Engine, Prompt, Rendered
 from ..errors import InvalidRequest
 from ..notifier import Notifier
 from ..options import EngineOptions
+from ..parsing.parser import ReplyParser
 from ..parts import Image
 from ..prompting.pictures import Picture
 from ..prompting.prompter import Prepared, Prompter
@@ -31,7 +32,8 @@ from .scheduler import Scheduler
 
 if TYPE_CHECKING:
     from ..sources.source import Source
-    from .grammar import Grammars
+    from .call_constraint import CallConstraint
+    from .grammar import Constraint, Grammars
 
 _preparing = ThreadPoolExecutor(32, "chatspace-prepare")
 """Not the event loop's own pool, where other slow work could keep a reply from starting."""
@@ -162,7 +164,10 @@ class LocalEngine(Engine):
         return [request.reply for request in requests]
 
     def render(self, prompt: Prompt, sampling: Sampling | None = None) -> Rendered:
-        prepared = self._checked(as_conversation(prompt) or prompt, sampling, None)[0]
+        chat = as_conversation(prompt)
+        prepared, sampling = self._checked(chat or prompt, sampling, None)
+        if not self._thread and sampling.json_schema is None:
+            self._call_constraint(chat, prepared)  # so that a forked worker finds the slow part done
         return Rendered(prepared.text, prepared.tokens, prepared.dropped_messages, prepared.stops)
 
     def count_tokens(self, text: str) -> int:
@@ -197,15 +202,32 @@ class LocalEngine(Engine):
         started, chat = time.perf_counter(), as_conversation(prompt)
         visitor = visitor or Visitor()
         prepared, sampling = self._checked(chat or prompt, sampling, visitor)
-        constraint = None
+        constraint: Constraint | CallConstraint | None
         if sampling.json_schema is not None:
             form = prepared.start.form or self._prompter.traits.reasoning_form
             at_start = chat is not None and not prepared.start.continued
             form = form if at_start or prepared.start.thinking else None
             constraint = self._grammars.compile(sampling.json_schema, form, prepared.start.thinking)
+        else:
+            constraint = self._call_constraint(chat, prepared)
         drafter = Drafter(prepared.tokens, self._scheduler.backend.bigrams)
         parser = self._prompter.parser_for(prepared, chat)
         return Request(prepared, self._prompter, sampling, visitor, constraint, drafter, parser, started)
+
+    def _call_constraint(self, chat: Conversation | None, prepared: Prepared) -> "CallConstraint | None":
+        if not (chat and chat.functions and self._prompter.end_tokens):
+            return None
+        from .call_constraint import CallConstraint
+        from .call_grammar import holdable
+
+        new_parser = partial(ReplyParser, chat.functions, prepared.start)
+        return CallConstraint(self._call_grammars, holdable(chat.functions), new_parser)
+
+    @cached_property
+    def _call_grammars(self) -> "Grammars":
+        from .grammar import Grammars
+
+        return Grammars(self.vocabulary, self._prompter.end_tokens, self._scheduler.backend.vocab_size, markers=True)
 
     @cached_property
     def _grammars(self) -> "Grammars":

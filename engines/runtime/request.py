@@ -20,6 +20,7 @@ from .sampler import Sampler
 from .text_stream import TextStream
 
 if TYPE_CHECKING:
+    from .call_constraint import CallConstraint
     from .grammar import Constraint
 
 
@@ -38,7 +39,7 @@ class Request:
         prompter: Prompter,
         sampling: Sampling,
         visitor: Visitor,
-        constraint: "Constraint | None",
+        constraint: "Constraint | CallConstraint | None",
         drafter: Drafter,
         parser: Parser,
         started: float,
@@ -62,7 +63,8 @@ class Request:
         self._sampling = sampling
         self.sampler = Sampler(sampling)
         self._constraint = constraint
-        stops = () if constraint else (*sampling.stop, *prompt.stops)  # a stop string would cut the JSON off
+        is_json = sampling.json_schema is not None
+        stops = () if is_json else (*sampling.stop, *prompt.stops)  # a stop string would cut the JSON off
         self._text = TextStream(stops, strip_first_space=prompt.strip_first_space)
         self._parser, self._parsed_length = parser, 0
         self._logprobs: list[TokenLogprob] = []
@@ -85,7 +87,7 @@ class Request:
 
     @property
     def shortlist_temperature(self) -> float | None:
-        return None if self._constraint else self.sampler.shortlist_temperature
+        return None if self._constraint and self._constraint.binds else self.sampler.shortlist_temperature
 
     def take(self, rows: Sequence[Row], draft: Sequence[int]) -> int:
         """Sample a token from each row for as long as `draft` guessed the one before. Returns the right guesses."""
@@ -98,14 +100,11 @@ class Request:
         return right
 
     def _write(self, row: Row) -> int:
-        constraint = self._constraint
-        token = self.sampler.sample(row, self.tokens, constraint.allowed() if constraint else None)
+        token = self._sample(row)
         self.tokens.append(token)
         if token in self._prompter.end_tokens:
             self._finish("stop")
             return token
-        if constraint:
-            constraint.add(token)
         self.drafter.add(token)
         if self._sampling.logprobs:
             self._logprobs.append(self._score(token, row))
@@ -115,6 +114,13 @@ class Request:
         elif len(self.tokens) >= self.limit:
             self._finish("length")
         return token
+
+    def _sample(self, row: Row) -> int:
+        constraint = self._constraint
+        while True:
+            token = self.sampler.sample(row, self.tokens, constraint.allowed() if constraint else None)
+            if not constraint or token in self._prompter.end_tokens or constraint.add(token):
+                return token
 
     def _score(self, token: int, row: Row) -> TokenLogprob:
         tokens = [token, *row.largest(self._sampling.top_logprobs or 0).tokens.tolist()]
