@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from chatspace.chat import Chat
+from chatspace.documents.folder import Documents
 from chatspace.engines import (
     ChatspaceError,
     ContextOverflow,
@@ -16,10 +17,12 @@ from chatspace.engines import (
     Sampling,
     ToolCall,
     Visitor,
+    Wrapper,
     as_conversation,
     load,
     open_picture,
 )
+from chatspace.tools.toolbox import Toolbox
 
 if TYPE_CHECKING:
     from chatspace.app import App
@@ -31,6 +34,7 @@ __all__ = [
     "ChatspaceError",
     "ContextOverflow",
     "Conversation",
+    "Documents",
     "Engine",
     "EngineError",
     "InvalidRequest",
@@ -39,7 +43,9 @@ __all__ = [
     "Reply",
     "Sampling",
     "ToolCall",
+    "Toolbox",
     "Visitor",
+    "Wrapper",
     "as_conversation",
     "load",
     "open_picture",

@@ -20,6 +20,7 @@ from chatspace.engines import Engine, InvalidRequest, is_zero_gpu
 from chatspace.hosting.space import PROXIES, check_hardware, on_a_space
 from chatspace.service import Service
 from chatspace.settings import Settings
+from chatspace.ui.look import Look, Theme
 from chatspace.ui.page import Page
 from chatspace.web.errors import HANDLERS
 from chatspace.web.gate import Gate
@@ -34,16 +35,18 @@ SECONDS_TO_TELL = 1
 
 
 class App:
-    """Takes the settings by their Python names. `engine` may also be an `Engine`, which stays yours to close."""
+    """Takes the settings by their Python names. `engine` may also be an `Engine`, which stays yours to close, and
+    `tools` may hold functions. `theme` is a Gradio theme."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, *, theme: Theme | None = None, **settings: Any) -> None:
         engine = settings.pop("engine") if isinstance(settings.get("engine"), Engine) else None
         self.settings = Settings.read(**settings)
         self.url = ""
         """Where it listens, once it is launched."""
         check_hardware(self.settings)
+        self._look = Look(self.settings, theme)
         self.service = Service(self.settings, engine)
-        self._page = Page(self.service, self.launch)
+        self._page = Page(self.service, self._look, self.launch)
         self._origins = list(self.settings.allow_origin)
         self._listener: Listener | None = None
         self._built = self._started = False
@@ -111,7 +114,7 @@ class App:
         routes.include_router(self._page.routes, prefix=self._page.PREFIX)
         api = build_api(self.service)
         self._page.mount(routes)
-        self._gate = Gate(api, routes, self.service, host, self._origins, files=self._page.has_tabs)
+        self._gate = Gate(api, routes, self.service, host, self._origins, self._page.has_tabs, self._look.image_origins)
         app: ASGIApp = self._gate
         if is_zero_gpu():
             from chatspace.hosting.zero_gpu import prepare

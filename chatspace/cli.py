@@ -11,7 +11,7 @@ from typing import Any, get_origin
 
 from chatspace import __version__
 from chatspace.engines import ChatspaceError, InvalidRequest, flag_for
-from chatspace.settings import PREFIX, ModelSettings, Settings, closest
+from chatspace.settings import PREFIX, ModelSettings, Settings, TerminalSettings, closest
 
 
 def _add_settings(parser: argparse.ArgumentParser, settings: type[ModelSettings]) -> None:
@@ -39,7 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     command("serve", "Serve the chat page and the OpenAI-compatible API.", Settings).usage = "%(prog)s [settings]"
-    chat = command("chat", "Chat in the terminal.", ModelSettings)
+    chat = command("chat", "Chat in the terminal.", TerminalSettings)
     chat.usage = "%(prog)s [settings] [PROMPT]"
     chat.add_argument("prompt", nargs="*", help="Answer this, and what is piped in, then exit.")
     chat.add_argument(

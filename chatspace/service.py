@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from starlette.requests import HTTPConnection
 
 from chatspace import limits
+from chatspace.documents.folder import Documents
 from chatspace.engines import (
     Busy,
     ChatspaceError,
+    Conversation,
     Engine,
     EngineError,
     EngineOptions,
@@ -32,6 +34,8 @@ from chatspace.engines import (
 from chatspace.memory_budget import MemoryBudget
 from chatspace.metrics import Metrics
 from chatspace.settings import Settings
+from chatspace.tools.loop import ToolLoop
+from chatspace.tools.toolbox import Toolbox
 
 log = logging.getLogger("chatspace")
 
@@ -67,6 +71,8 @@ class Service:
         self.memory = MemoryBudget()
         self._owns_engine = engine is None
         self._engine = engine and adopt_engine(engine, settings.engine_options(), settings.sampling_defaults())
+        self.documents = Documents(settings.documents) if settings.documents else None
+        self.toolbox = Toolbox.of(settings)
         self._open: set[_Open] = set()
         self.closing = False
         self.metrics.queued.set_function(lambda: sum(bool(one.reply.queue_position) for one in self._open))
@@ -128,6 +134,7 @@ class Service:
             self.status = "Shutting down"
         if self._engine and self._owns_engine:
             self._engine.close()
+        self.toolbox.close()
 
     @staticmethod
     def visitor(request: HTTPConnection, *keys: str | None, anonymous: bool = False) -> Visitor:
@@ -181,6 +188,29 @@ class Service:
         engine = self.engine
         clamped = [(prompt, limits.clamped(sampling, engine.defaults)) for prompt, sampling in requests]
         return [self._counted(replies, visitor) for replies in engine.astreams(clamped, visitor=visitor, rest=rest)]
+
+    def with_tools(self, prompt: Prompt) -> Prompt:
+        """What the model is first given in one of `turns`."""
+        return (
+            self.toolbox.offered(prompt, self.engine) if self.toolbox and isinstance(prompt, Conversation) else prompt
+        )
+
+    def turns(
+        self, requests: Sequence[tuple[Prompt, Sampling]], visitor: Visitor, pace: Pace
+    ) -> list[AsyncGenerator[Reply, None]]:
+        """`streams` for a person's chat, in which the model may call the owner's tools."""
+
+        def turn(prompt: Prompt, sampling: Sampling, first: AsyncGenerator[Reply, None]) -> AsyncGenerator[Reply, None]:
+            def write(chat: Conversation) -> AsyncGenerator[Reply, None]:
+                self.check(chat, sampling)
+                return self.stream(chat, sampling, visitor, pace)
+
+            if not (self.toolbox and isinstance(prompt, Conversation)):
+                return first
+            return ToolLoop(self.toolbox, self.engine, prompt).areplies(first, write)
+
+        firsts = self.streams([(self.with_tools(prompt), sampling) for prompt, sampling in requests], visitor, pace)
+        return [turn(*request, first) for request, first in zip(requests, firsts, strict=True)]
 
     async def _counted(self, replies: AsyncGenerator[Reply, None], visitor: Visitor) -> AsyncGenerator[Reply, None]:
         entry, outcome = self._admit(visitor), "cancelled"

@@ -13,6 +13,7 @@ from typing import Any, Self, get_origin
 from pydantic import BaseModel, Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from chatspace import limits
 from chatspace.engines import BASE_URL_KEY, EngineOptions, InvalidRequest, Sampling, SamplingDefaults, flag_for
 
 PREFIX = "CHATSPACE_"
@@ -54,15 +55,51 @@ class ModelSettings(BaseSettings, SamplingDefaults, EngineOptions):
         return Sampling(**self.model_dump(include=set(SamplingDefaults.model_fields), exclude_unset=True))
 
 
+class TerminalSettings(ModelSettings):
+    """What every chat with a person can have besides a model."""
+
+    tools: tuple[Any, ...] = Field(default=(), description="A Python file whose functions the model may call.")
+    mcp: tuple[str, ...] = Field(default=(), description="The URL or command of an MCP server whose tools it may call.")
+    tool_timeout: float = Field(default=limits.TOOL_SECONDS, gt=0, description="The seconds that one call may take.")
+    tool_rounds: int = Field(
+        default=limits.TOOL_ROUNDS, ge=1, description="How many times the model may call tools for one message."
+    )
+    documents: Path | None = Field(default=None, description="A folder whose best passages go with each message.")
+
+
 class PageSettings(BaseModel):
     title: str | None = Field(default=None, description="The page's title. Default: the model's name.")
     description: str = Field(default="", description="Markdown under the title of an empty chat.")
+    logo: str | None = Field(default=None, description="An image file or URL, for the empty chat, header and tab.")
+    color: str | None = Field(default=None, description="The colour of buttons and links, such as teal or #0f766e.")
+    css: Path | None = Field(default=None, description="A style sheet to apply over the page's own.")
     examples: tuple[str, ...] = Field(default=(), description="Messages that an empty chat offers.")
     presets: Path | None = Field(default=None, description="A file in place of prompts/presets.toml.")
     lock: bool = Field(
         default=False, description="Fix the system prompt and sampling; turn off the other modes, attachments and /v1."
     )
     feedback: str | None = Field(default=None, description="Save rated chats to this file or private Hub dataset.")
+
+    @field_validator("logo", mode="before")
+    @classmethod
+    def _path_as_text(cls, logo: Any) -> Any:
+        return os.fspath(logo) if isinstance(logo, os.PathLike) else logo
+
+    @field_validator("color")
+    @classmethod
+    def _known_color(cls, given: str | None) -> str | None:
+        """A shell takes an unquoted # for a comment, so it may be left out."""
+        if given is None:
+            return None
+        from PIL import ImageColor
+
+        color = re.sub(r"^(?=(?:[0-9a-fA-F]{3}){1,2}$)", "#", given.strip())
+        try:
+            if max(ImageColor.getrgb(color)) <= 255:
+                return color
+        except ValueError:
+            pass
+        raise ValueError("give a CSS colour, such as teal, #0f766e or rgb(15, 118, 110)")
 
 
 class ServerSettings(BaseModel):
@@ -112,7 +149,7 @@ class ServerSettings(BaseModel):
         return tuple(str(ipaddress.ip_network(proxy)) for proxy in proxies)
 
 
-class Settings(ServerSettings, PageSettings, ModelSettings):
+class Settings(ServerSettings, PageSettings, TerminalSettings):
     """What `chatspace serve` reads."""
 
 

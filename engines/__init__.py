@@ -34,11 +34,12 @@ from .pictures import (
 from .prompting.reshaping import alternating, with_tools_for
 from .reply import Reply, TokenLogprob
 from .sampling import LONGEST_REPLY, Sampling, SamplingDefaults, schema_format
-from .sources.disk_cache import digest, writable_folder
+from .sources.disk_cache import cached_folder, digest, digest_of_code, writable_folder
 from .sources.names import REPO_NAME, short_name, split_name
 from .system.machine import has_gpu_driver, is_zero_gpu
 from .system.subprocesses import limit_cpu_time, run_in_subprocess
 from .text_files import PROMPTS, decode, read_bytes, read_text, read_toml, typed_path
+from .wrapper import Wrapper
 
 __all__ = [
     "BASE_URL_KEY",
@@ -79,13 +80,16 @@ __all__ = [
     "ToolCall",
     "ToolResult",
     "Visitor",
+    "Wrapper",
     "adopt_engine",
     "alternating",
     "as_conversation",
+    "cached_folder",
     "check_picture_count",
     "count_pictures",
     "decode",
     "digest",
+    "digest_of_code",
     "estimate_model",
     "flag_for",
     "has_gpu_driver",

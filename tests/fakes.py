@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import re
 import threading
 import time
@@ -211,3 +212,7 @@ class Seer(Engine):
 
 def seeded(seed=1, **fields):
     return Sampling(**{"seed": seed, "temperature": 1.0, "max_tokens": 24, **fields})
+
+
+def call_of(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"

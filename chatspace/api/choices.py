@@ -15,7 +15,6 @@ from chatspace.engines import ChatspaceError, Reply, TokenLogprob, ToolCall
 from chatspace.web.errors import describe
 
 
-
 class Later:
     """A token's entry, made only as it is encoded. Millions at once would hold the interpreter for seconds."""
 

@@ -96,7 +96,8 @@ def _function(tool: Json, number: int) -> Function:
 
 def _read_turn(turn: Turn, place: str, said: Said) -> None:
     content: list[Json] = []
-    for number, block in enumerate(turn.content if isinstance(turn.content, list) else [turn.content]):
+    blocks: list[Any] = turn.content if isinstance(turn.content, list) else [turn.content]
+    for number, block in enumerate(blocks):
         inside = f"{place}.content[{number}]"
         match turn.role, block:
             case "assistant", {"type": "thinking", "thinking": str(thought)}:
@@ -142,7 +143,12 @@ class MessageWriter(BlockWriter):
     def __init__(self, request: MessagesRequest, engine: Engine) -> None:
         super().__init__(not request.tool_choice.disable_parallel_tool_use)
         self._stops = request.stop_sequences or []
-        self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": engine.model}
+        self._head = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": engine.model,
+        }
 
     def body(self, reply: Reply) -> Json:
         content = list(map(_block, self.blocks))

@@ -1,5 +1,6 @@
 """Request bodies, and what they mean to an engine. A field that we can't honour is refused, not dropped."""
 
+from abc import abstractmethod
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
@@ -155,8 +156,11 @@ def unsupported(place: str, given: Any, supported: str) -> InvalidRequest:
 
 
 class ChatBody(Common):
-    def asked(self) -> Asked:
-        raise NotImplementedError
+    @abstractmethod
+    def sampling(self) -> Sampling: ...
+
+    @abstractmethod
+    def asked(self) -> Asked: ...
 
     @property
     def has_pictures(self) -> bool:

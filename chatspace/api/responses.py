@@ -25,7 +25,7 @@ class ReasoningOptions(Lenient):
 
 
 class TextOptions(Lenient):
-    format: dict[str, Any] = {"type": "text"}
+    format: dict[str, Any] = Field(default={"type": "text"})
 
 
 class ResponsesRequest(ChatBody):
@@ -38,7 +38,7 @@ class ResponsesRequest(ChatBody):
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
-    include: Items[str] = []
+    include: Items[str] = Field(default=[])
     top_logprobs: int = 0
     previous_response_id: Any = None
     conversation: Any = None
@@ -181,7 +181,7 @@ class ResponseWriter(BlockWriter):
             return {**item, "type": "reasoning", "summary": [], "content": content}
         return {**item, "type": "message", "role": "assistant", "content": content}
 
-    def _event(self, name: str, block: Block, **fields: Any) -> Json:
+    def _event(self, name: str, block: Block, /, **fields: Any) -> Json:
         place: Json = {"item_id": self._item_id(block), "output_index": block.index}
         if block.source.kind != "call":
             place["content_index"] = 0

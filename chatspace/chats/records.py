@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from chatspace.documents.passages import Passage, with_passages
 from chatspace.engines import (
     PICTURES_PER_CHAT,
     Image,
@@ -27,7 +28,8 @@ from chatspace.engines import (
     read_data_url,
     with_system,
 )
-from chatspace.limits import CHAT_MESSAGES
+from chatspace.limits import CHAT_MESSAGES, PDF_PAGES
+from chatspace.tools.rounds import Round
 
 VERSION = 2
 FORMAT = "chatspace-chats"
@@ -61,6 +63,12 @@ def _check_settings(settings: dict[str, Any]) -> dict[str, Any]:
 ChatSettings = Annotated[dict[str, Any], AfterValidator(_check_settings)]
 
 
+def _ascending(places: list[int]) -> list[int]:
+    if [0, *places] != sorted([0, *places]):
+        raise ValueError("the pages are out of order")
+    return places
+
+
 class Stored(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -71,6 +79,15 @@ class Attachment(Stored):
     tokens: int | None = None
     blank_pages: Items[int] = []
     """Those of a PDF that have no text, such as scans."""
+    page_ends: Annotated[list[int], Field(max_length=PDF_PAGES, fail_fast=True), AfterValidator(_ascending)] = []
+    """Where each of a PDF's pages ends in the text."""
+    searched: bool = False
+    """It is too long for the context, so the model gets only passages of it."""
+
+    @property
+    def for_the_model(self) -> str:
+        text = "This file is too long to read whole. Only passages of it are given." if self.searched else self.text
+        return f'<file name="{self.name}">\n{text}\n</file>'
 
 
 @dataclass(frozen=True)
@@ -106,6 +123,10 @@ class Node(Stored):
     parts: Items[Annotated[StoredPart, Field(discriminator="type")]] = []
     created: int = Field(default_factory=now)
     files: Items[Attachment] = []
+    rounds: Items[Round] = []
+    """A reply's calls of tools and their results, which come before its `parts`."""
+    sources: Items[Passage] = []
+    """The passages that went with a reply's question."""
     ended: Ending | None = None
     """`None` on a reply that is being written, or whose connection was lost."""
     stats: Stats | None = None
@@ -127,14 +148,23 @@ class Node(Stored):
         """What the model reads, less the pictures."""
         return self._with_files(part for part in self.parts if not isinstance(part, Picture))
 
-    def with_images(self, images: Mapping[str, Image]) -> Message:
-        """All that the model is given."""
-        return self._with_files(images[part.digest] if isinstance(part, Picture) else part for part in self.parts)
+    def messages(self, images: Mapping[str, Image]) -> list[Message]:
+        """All that the model is given of it."""
+        parts = [images[part.digest] if isinstance(part, Picture) else part for part in self.parts]
+        return [*self.calls_and_results, self._with_files(parts)] if self._says_something else self.calls_and_results
+
+    @property
+    def calls_and_results(self) -> list[Message]:
+        return [message for one in self.rounds for message in one.messages]
+
+    @property
+    def message_count(self) -> int:
+        return len(self.calls_and_results) + self._says_something
 
     def _with_files(self, parts: Iterable[Part]) -> Message:
         if not self.files:
             return Message(self.role, *parts)
-        files = "\n\n".join(f'<file name="{file.name}">\n{file.text}\n</file>' for file in self.files)
+        files = "\n\n".join(file.for_the_model for file in self.files)
         return Message(self.role, Text(f"{files}\n\n" if self.text else files), *parts)
 
     @property
@@ -148,7 +178,16 @@ class Node(Stored):
 
     @property
     def is_empty(self) -> bool:
-        return not (self.files or any(getattr(part, "text", True) for part in self.parts))
+        return not (self.rounds or self._says_something)
+
+    @property
+    def _says_something(self) -> bool:
+        return bool(self.files) or any(getattr(part, "text", True) for part in self.parts)
+
+    def version_with(self, **fields: Any) -> "Node":
+        """A new reply in its place, which rests on the same passages and results."""
+        same = {"parent": self.parent, "settings": self.settings, "rounds": self.rounds, "sources": self.sources}
+        return Node.model_validate({"role": "assistant", **same, **fields})
 
     def beginning(self) -> list[Part]:
         """What the model was given to go on from."""
@@ -245,13 +284,19 @@ class ChatRecord(Stored):
         self.pictures |= {image.digest: image.url for image in message.images}
         return stored(message.parts)
 
-    def messages(self, end: str | None, system: str | None, find: FindImages | None = None) -> list[Message]:
-        """For the model. A reply that was stopped before its first word is left out."""
-        path = [node for node in self.path(end) if not node.is_empty]
+    def messages(
+        self, end: str | None, system: str | None, find: FindImages | None = None, sources: Sequence[Passage] = ()
+    ) -> list[Message]:
+        """For the model. A reply that was stopped before its first word is left out. `sources` go with the last."""
+        path = self.path(end)
         pictures = [picture for node in path for picture in node.pictures]
         check_picture_count(len(pictures), PICTURES_PER_CHAT, "The chat")
         images = (find or self._own_images)(pictures) if pictures else {}
-        return with_system([node.with_images(images) for node in path], system)
+        messages: list[Message] = []
+        for node, passages in zip(path, [*(reply.sources for reply in path[1:]), sources], strict=False):
+            own = node.messages(images)
+            messages += [with_passages(message, passages) for message in own] if node.role == "user" else own
+        return with_system(messages, system)
 
     def _own_images(self, pictures: Sequence[Picture]) -> dict[str, Image]:
         if not all(picture.digest in self.pictures for picture in pictures):

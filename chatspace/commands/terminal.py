@@ -12,6 +12,7 @@ from typing import Any
 from chatspace.chat import Chat, ChatReply
 from chatspace.chats.importing import chat_from_messages, read_file
 from chatspace.chats.records import export
+from chatspace.documents.folder import Documents
 from chatspace.engines import (
     PICTURES_PER_MESSAGE,
     ChatspaceError,
@@ -20,6 +21,7 @@ from chatspace.engines import (
     InvalidRequest,
     Message,
     Text,
+    ToolCall,
     alternating,
     check_picture_count,
     decode,
@@ -29,9 +31,11 @@ from chatspace.engines import (
     read_text,
     typed_path,
 )
-from chatspace.settings import ModelSettings
+from chatspace.settings import TerminalSettings
+from chatspace.tools.toolbox import Toolbox
 
 CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+RESULT_SHOWN = 200
 HELP = """\
 /system [TEXT]  show or set the system prompt
 /image [FILE]   add a picture to the next message, or drop those that wait
@@ -60,15 +64,39 @@ def show_progress(before: float | None, now: float | None) -> None:
         print(f"\r{words:24}\r", end="", file=sys.stderr, flush=True)
 
 
+def confirm(call: ToolCall) -> bool:
+    if not sys.stdin.isatty():
+        note(f"[{call.name} may change something, and there is no terminal at which to ask.]")
+        return False
+    print(f"{harmless(call.name)} may change something. Run it? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def tool_notes(reply: ChatReply) -> list[str]:
+    """A line for each call that has been reached, and for each result."""
+    lines = []
+    for call, result in (pair for one in reply.rounds for pair in one.calls):
+        lines.append(f"[{call.name} {call.arguments}]")
+        if result is None:
+            break
+        words = " ".join(result.split())
+        lines.append(f"[-> {words if len(words) <= RESULT_SHOWN else words[:RESULT_SHOWN] + '...'}]")
+    return lines
+
+
 def print_reply(chat: Chat, text: str, images: Sequence[Image] = ()) -> None:
     """Reasoning goes to stderr, so that a pipe gets only the answer."""
     reply, thought, said = ChatReply(), "", ""
-    progress = None
+    progress, noted = None, 0
     try:
         with contextlib.closing(chat.stream(text, images=images)) as replies:
             for reply in replies:
                 show_progress(progress, reply.picture_progress)
                 progress = reply.picture_progress
+                if lines := tool_notes(reply)[noted:]:
+                    print(end="\n" if said else "", flush=True)
+                    note(("\n" if thought and not said else "") + "\n".join(lines))
+                    noted += len(lines)
                 reasoning, answer = reply.reasoning, reply.answer
                 gap = "\n\n" if reasoning and answer and not said else ""
                 print(harmless(reasoning.removeprefix(thought)), end=gap, file=sys.stderr, flush=True)
@@ -78,6 +106,8 @@ def print_reply(chat: Chat, text: str, images: Sequence[Image] = ()) -> None:
         show_progress(progress, None)
         if reply.begun:
             print(flush=True)
+    if reply.sources:
+        note(f"[Sources: {'; '.join(dict.fromkeys(passage.source for passage in reply.sources))}]")
     notes = []
     if reply.completion_tokens:
         notes += [
@@ -151,7 +181,8 @@ class Terminal:
 
     def _with(self, messages: Sequence[Mapping[str, Any]]) -> Chat:
         has_system = bool(messages) and messages[0]["role"] == "system"
-        return Chat(self._chat.engine, None if has_system else "", messages=messages)
+        chat, system = self._chat, None if has_system else ""
+        return Chat(chat.engine, system, messages=messages, tools=chat.tools, confirm=confirm, documents=chat.documents)
 
     def _system(self, text: str) -> None:
         self._chat.system = text or self._chat.system
@@ -173,12 +204,13 @@ class Terminal:
 
     def _retry(self, _: str) -> None:
         messages = self._chat.messages
+        asked = [place for place, message in enumerate(messages) if message["role"] == "user"]
         if self._unanswered:
             self._say(self._chat, self._unanswered)
-        elif len(messages) < 2:
+        elif not asked:
             raise InvalidRequest("There is no reply to retry yet.")
         else:
-            self._say(self._with(messages[:-2]), read_message(messages[-2], "The last question"))
+            self._say(self._chat.before(asked[-1]), read_message(messages[asked[-1]], "The last question"))
 
     def _save(self, name: str) -> None:
         path, messages = _path(name, "save"), self._chat.messages
@@ -208,7 +240,7 @@ def _path(name: str, command: str) -> Path:
     return typed_path(name.strip("'\"")).absolute()
 
 
-def run_chat(settings: ModelSettings, prompt: str, image_files: Sequence[str] = ()) -> None:
+def run_chat(settings: TerminalSettings, prompt: str, image_files: Sequence[str] = ()) -> None:
     check_picture_count(len(image_files), PICTURES_PER_MESSAGE, "The message")
     images = list(map(read_picture, image_files))
     interactive = sys.stdin.isatty() and not prompt
@@ -217,11 +249,14 @@ def run_chat(settings: ModelSettings, prompt: str, image_files: Sequence[str] = 
     if not interactive and not text.strip() and not images:
         raise InvalidRequest("The prompt is empty: give it as an argument, or pipe it in.")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a Windows pipe can't take emoji
-    chat = Chat(
-        open_engine(settings.engine_options(), settings.sampling_defaults(), logging.getLogger("chatspace").info)
-    )
-    chat.engine.check_pictures(Conversation([Message("user", *images)]))
-    if interactive:
-        Terminal(chat, images).run()
-    else:
-        print_reply(chat, text, images)
+    documents = Documents(settings.documents) if settings.documents else None
+    with Toolbox.of(settings) as tools:
+        engine = open_engine(
+            settings.engine_options(), settings.sampling_defaults(), logging.getLogger("chatspace").info
+        )
+        engine.check_pictures(Conversation([Message("user", *images)]))
+        chat = Chat(engine, tools=tools, confirm=confirm, documents=documents)
+        if interactive:
+            Terminal(chat, images).run()
+        else:
+            print_reply(chat, text, images)

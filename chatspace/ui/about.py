@@ -6,14 +6,14 @@ from chatspace import limits
 from chatspace.chats.records import ChatRecord, export
 from chatspace.engines import LONGEST_REPLY, PICTURE_BYTES, PICTURES_PER_MESSAGE, Engine, short_name, split_name
 from chatspace.service import Service
-from chatspace.ui import markdown
 from chatspace.ui.chat_settings import KINDS, MODES, PER_SIDE, SIDES, as_values, default_values, needs, plain_name
 from chatspace.ui.layout import SLIDERS, slider_range
+from chatspace.ui.look import Look
 from chatspace.ui.presets import Presets
 from chatspace.ui.transcript import PARTS
 
 
-def about(service: Service, presets: Presets, controls: list[str]) -> dict[str, Any]:
+def about(service: Service, look: Look, presets: Presets, controls: list[str]) -> dict[str, Any]:
     settings, engine = service.settings, service.engine if service.ready else None
     if engine:
         defaults = default_values(engine.defaults, engine.system_prompt, engine)
@@ -23,7 +23,7 @@ def about(service: Service, presets: Presets, controls: list[str]) -> dict[str, 
         "ready": service.ready,
         "failure": service.status if service.failure else None,
         "context": engine and engine.context,
-        "welcome": _welcome(service, engine, presets),
+        "welcome": _welcome(service, look, engine, presets),
         "controls": controls,
         "fitted": [_fitted(engine, name) if engine else {} for name in controls],
         "defaults": defaults,
@@ -36,6 +36,7 @@ def about(service: Service, presets: Presets, controls: list[str]) -> dict[str, 
         "blank": ChatRecord().model_dump(exclude={"id", "updated"}),
         "envelope": export([]),
         "attach": f"Attach {'a picture, ' if service.takes_pictures else ''}a text file or a document",
+        "searched": PARTS.SEARCHED,
         "why_no_pictures": engine.why_no_pictures if engine and "images" not in engine.supports else None,
         "limits": {
             "upload": limits.UPLOAD_BYTES,
@@ -47,16 +48,12 @@ def about(service: Service, presets: Presets, controls: list[str]) -> dict[str, 
     }
 
 
-def _welcome(service: Service, engine: Engine | None, presets: Presets) -> str:
+def _welcome(service: Service, look: Look, engine: Engine | None, presets: Presets) -> str:
     settings = service.settings
     link = f"https://huggingface.co/{split_name(engine.model).repo}" if engine and engine.revision else None
     title = settings.title or short_name(engine.model if engine else settings.model)
     examples = settings.examples or presets.examples
-    return str(
-        PARTS.welcome(
-            title, markdown.render(settings.description), engine, link, service.status, service.failure, examples
-        )
-    )
+    return str(PARTS.welcome(title, look, engine, link, service.status, service.failure, examples))
 
 
 def _fitted(engine: Engine, control: str) -> dict[str, Any]:

@@ -90,7 +90,7 @@ def apply(
             return ask(node.parent, node.files, node.pictures, node.id)
         case "edit", "assistant":
             parts: list[StoredPart] = [*node.message.of_type(Reasoning), Text(action.text), *node.message.tool_calls]
-            chat.add(Node(parent=node.parent, role="assistant", parts=parts, ended="edited", settings=node.settings))
+            chat.add(node.version_with(parts=parts, ended="edited"))
         case "retry", "assistant":
             return answer(node.parent, may_compare=True)
         case "continue", "assistant":
@@ -124,7 +124,7 @@ def _with_token(reply: Node, index: int, text: str) -> Node:
     tokens += known[:1] or unscored(text)
     parts = reply_parts("".join(token[0] for token in tokens), reply.settings)
     ended: Ending | None = None if text else "stop"
-    return Node(parent=reply.parent, role="assistant", parts=parts, tokens=tokens, settings=reply.settings, ended=ended)
+    return reply.version_with(parts=parts, tokens=tokens, ended=ended)
 
 
 def _before_turn(chat: ChatRecord, reply: Node) -> str | None:

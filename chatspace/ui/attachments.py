@@ -1,37 +1,48 @@
 """The text of an attached file. It is read in memory, and never stored."""
 
-import io
-from pathlib import PurePath
+from collections.abc import Sequence
+from itertools import accumulate
 
 from chatspace import limits
 from chatspace.chats.records import Attachment
-from chatspace.engines import Engine, InvalidRequest, decode, run_in_subprocess
-from chatspace.ui.documents import READERS
+from chatspace.documents.reading import read_pages
+from chatspace.engines import Engine, InvalidRequest
+from chatspace.tokens import BYTES_PER_TOKEN
 
 CHARACTERS_PER_TOKEN = 32
-"""More than any real text has: a file beyond this many times the context is refused without counting."""
+"""More than any real text has: a file beyond this many times the context isn't counted."""
+BETWEEN_PAGES = "\n\n"
 
 
 def read_attachment(name: str, data: bytes, engine: Engine) -> Attachment:
     if len(data) > limits.UPLOAD_BYTES:
         raise InvalidRequest(f"{name} is larger than the limit of {limits.UPLOAD_BYTES // 2**20} MB.")
-    most = min(limits.PROMPT_CHARACTERS, CHARACTERS_PER_TOKEN * (engine.context or limits.PROMPT_CHARACTERS))
-    suffix = ".pdf" if data.lstrip()[:5] == b"%PDF-" else PurePath(name).suffix.lower()
-    blank_pages: list[int] = []
-    if suffix in READERS:
-        job = "chatspace.ui.documents:read_document"
-        text, blank_pages = run_in_subprocess(
-            job, name, suffix, data, most, doing=f"Reading {name}", seconds=limits.DOCUMENT_SECONDS
-        )
-    else:
-        text = io.StringIO(decode(data, name), newline=None).read()
-    if not text.strip():
-        raise InvalidRequest(f"{name} holds no text" + (": it looks like a scan." if blank_pages else "."))
+    most = limits.PROMPT_CHARACTERS
+    pages = read_pages(name, data, most, limits.PDF_PAGES, limits.DOCUMENT_SECONDS)
+    text = BETWEEN_PAGES.join(page.text for page in pages if page.text)
     if len(text) > most:
-        raise InvalidRequest(f"{name} is too long for this model: it has over {most:,} characters.")
-    tokens = engine.count_tokens(text)
-    if tokens and engine.context and tokens >= engine.context:
-        raise InvalidRequest(
-            f"{name} is too long: it takes {tokens:,} tokens, and the context holds {engine.context:,}."
-        )
-    return Attachment(name=name, text=text, tokens=tokens, blank_pages=blank_pages)
+        raise InvalidRequest(f"{name} is too long: it has over {most:,} characters.")
+    countable = len(text) <= CHARACTERS_PER_TOKEN * (engine.context or most)
+    lengths = [len(page.text + BETWEEN_PAGES) if page.text else 0 for page in pages if page.number]
+    file = Attachment(
+        name=name,
+        text=text,
+        tokens=engine.count_tokens(text) if countable else None,
+        blank_pages=[page.number for page in pages if page.number and not page.text],
+        page_ends=list(accumulate(lengths)),
+    )
+    return fitted([file], engine)[0]
+
+
+def fitted(files: Sequence[Attachment], engine: Engine) -> list[Attachment]:
+    """The longest are marked as searched, until the others leave the model room to reply."""
+    if not engine.context:
+        return list(files)
+    room = engine.context - min(engine.defaults.max_tokens, engine.context // 4)
+    sizes = [file.tokens or len(file.text.encode(errors="replace")) // BYTES_PER_TOKEN for file in files]
+    marked = list(files)
+    for place in sorted(range(len(files)), key=sizes.__getitem__):
+        if not files[place].searched:
+            room -= sizes[place]
+            marked[place] = files[place].model_copy(update={"searched": room < 0})
+    return marked

@@ -113,8 +113,13 @@ def prompt_for(chat: ChatRecord, reply: Node, values: Values, find: FindImages) 
         question = chat.node(reply.parent)
         if question.pictures:
             raise InvalidRequest("Completion continues text, and can't see pictures: switch the mode to Chat.")
+        for file in question.files:
+            if file.searched:
+                raise InvalidRequest(
+                    f"{file.name} is too long to continue: switch the mode to Chat, which searches it."
+                )
         return question.message.text + begun.text
-    messages = chat.messages(reply.parent, values["system"], find)
+    messages = chat.messages(reply.parent, values["system"], find, reply.sources) + reply.calls_and_results
     options = {"enable_thinking": values["thinking"]} if "thinking" in values else {}
     if begun.parts:
         messages.append(begun)

@@ -7,6 +7,7 @@ from typing import Any
 import gradio as gr
 
 from chatspace import limits
+from chatspace.documents.passages import with_passages
 from chatspace.engines import (
     PICTURES_PER_MESSAGE,
     ChatspaceError,
@@ -24,6 +25,7 @@ from chatspace.engines import (
 )
 from chatspace.service import Service
 from chatspace.threads import Lane
+from chatspace.tools.loop import TurnReply
 from chatspace.ui.handlers import PACE
 
 
@@ -49,7 +51,8 @@ def chat_function(service: Service, lags: Callable[[str | None], bool]) -> Calla
         check_picture_count(len(images), PICTURES_PER_MESSAGE, "The message")
         pictures = [read_data_url(url, f"images[{number}]", visitor) for number, url in enumerate(images)]
         *earlier, last = map(_plain, read_messages(given, visitor))
-        messages = [*earlier, last.with_parts(*pictures, *last.parts)]
+        passages = service.documents.passages_for(last.text, service.engine) if service.documents else []
+        messages = [*earlier, with_passages(last.with_parts(*pictures, *last.parts), passages)]
         chosen = sorted(sampling.given())
         if system_prompt is not None or any(one.role == "system" for one in messages):
             chosen.append("the system prompt")
@@ -57,7 +60,7 @@ def chat_function(service: Service, lags: Callable[[str | None], bool]) -> Calla
             raise InvalidRequest(f"This demo's settings are fixed: leave out {' and '.join(chosen)}.")
         system = service.engine.system_prompt if system_prompt is None else system_prompt
         chat = Conversation(with_system(messages, system), drop_old_turns=False)
-        service.check(chat, sampling)
+        service.check(service.with_tools(chat), sampling)
         return chat
 
     async def chat(
@@ -80,8 +83,11 @@ def chat_function(service: Service, lags: Callable[[str | None], bool]) -> Calla
             )
             with service.memory.hold(visitor.address) as hold:
                 hold.grow(limits.picture_bytes([asked]))
-                async with contextlib.aclosing(service.stream(asked, sampling, visitor, PACE)) as replies:
+                [turn] = service.turns([(asked, sampling)], visitor, PACE)
+                async with contextlib.aclosing(turn) as replies:
                     async for reply in replies:
+                        if isinstance(reply, TurnReply) and reply.approval:
+                            reply.approval.answer(False)  # there is nobody to ask
                         if reply.finish_reason or not lags(request.session_hash):
                             yield str(reply.answer)
         except ChatspaceError as error:

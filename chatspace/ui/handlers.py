@@ -21,8 +21,10 @@ from chatspace.service import Pace, Service
 from chatspace.streams import Streams
 from chatspace.threads import Lane
 from chatspace.ui.actions import Action, apply
+from chatspace.ui.attachments import fitted
 from chatspace.ui.chat_settings import Values, prompt_for, sampling_for, values_for
 from chatspace.ui.picture_store import PicturesLost, PictureStore
+from chatspace.ui.sources import sources_for
 from chatspace.ui.transcript import Shown, Transcript, check_showable
 from chatspace.ui.writing import Writing
 
@@ -48,6 +50,13 @@ class Asked(RunId):
 
     chat: ChatRecord
     action: Action
+
+
+class Decision(RunId):
+    """The visitor's answer to a call that asks first."""
+
+    approval: str
+    allowed: bool
 
 
 @dataclass
@@ -84,6 +93,12 @@ class Handlers:
     def start(self, asked: Asked, visitor: Visitor, hold: Hold) -> Run[Progress]:
         return self.runs.start(asked.key, Progress(asked, visitor), hold, self._act)
 
+    def decide(self, decision: Decision) -> None:
+        """An answer that comes twice, or late, is for no call that still waits."""
+        for writing in self.runs.get(decision.key).state.writing:
+            if (approval := writing.approval) and approval.id == decision.approval:
+                approval.answer(decision.allowed)
+
     async def _act(self, run: Run[Progress]) -> None:
         service, progress = self._service, run.state
         try:
@@ -112,20 +127,25 @@ class Handlers:
         chat, action = progress.asked.chat, progress.asked.action
         if self._service.settings.lock and action.files:
             raise InvalidRequest("This demo doesn't take files.")
+        if action.files:
+            action.files = fitted(action.files, self._service.engine)
         known = {node.id for node in chat.nodes}
         replies = apply(action, chat, self.values, self._service.engine.end_tokens if action.do == "pick" else ())
         check_showable(chat)
+        for reply in replies if action.do in ("send", "retry", "edit") else ():
+            if reply.settings["mode"] != "Completion":
+                reply.sources = sources_for(chat, reply, self._service, progress.visitor)
         progress.changed = [node for node in chat.nodes if node.id not in known]
         find = partial(self.find_images, progress.asked.visitor)
         requests = [(prompt_for(chat, node, node.settings, find), sampling_for(node.settings)) for node in replies]
         for prompt, sampling in requests:
-            self._service.check(prompt, sampling)
+            self._service.check(self._service.with_tools(prompt), sampling)
         progress.writing = [Writing(node, self._service.engine) for node in replies]
         return requests
 
     async def _write(self, run: Run[Progress], requests: list[tuple[Prompt, Sampling]]) -> None:
         progress = run.state
-        with Streams(self._service.streams(requests, progress.visitor, PACE), run.wake) as streams:
+        with Streams(self._service.turns(requests, progress.visitor, PACE), run.wake) as streams:
             while not (streams.accepted or streams.error):
                 await streams.wait()
             if streams.error and not streams.accepted:
@@ -197,7 +217,9 @@ class _Drawing:
         return view, time.thread_time() - started
 
     def _live(self) -> View:
-        live = {one.node.id: self._transcript.live(one.node, one.status) for one in self._progress.writing}
+        live = {
+            one.node.id: self._transcript.live(one.node, one.status, one.approval) for one in self._progress.writing
+        }
         sides = [
             live.get(node_id) or self._transcript.side(self._chat.node(node_id), label)
             for node_id, label in zip(self._chat.compared or live, "AB", strict=False)

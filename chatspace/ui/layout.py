@@ -56,14 +56,14 @@ def slider_range(name: str, value: float) -> dict[str, Any]:
 
 
 class Layout:
-    def __init__(self, settings: Settings, defaults: Values, script: str) -> None:
+    def __init__(self, settings: Settings, defaults: Values, script: str, logo: str) -> None:
         self.controls: dict[str, Any] = {}
         self._defaults = defaults
         with gr.Row(elem_id="app"):
             with gr.Column(elem_id="chats", elem_classes="panel-side"):
                 _static(PARTS.chats())
             with gr.Column(elem_id="main", min_width=0) as self._main:
-                self._conversation(settings)
+                self._conversation(settings, logo)
             with gr.Column(elem_id="settings", elem_classes="panel-side"):
                 self._settings(settings.lock)
         # It starts the page's script and carries its events, and shows nothing.
@@ -75,8 +75,8 @@ class Layout:
             gr.HTML(str(PARTS.tab_name(name)), js_on_load=None, apply_default_css=False, elem_classes="tab-name")
             yield
 
-    def _conversation(self, settings: Settings) -> None:
-        _static(PARTS.header())
+    def _conversation(self, settings: Settings, logo: str) -> None:
+        _static(PARTS.header(logo))
         with gr.Column(elem_id="chatbot"):
             self.welcome = gr.HTML(elem_id="welcome", js_on_load=None, apply_default_css=False)
             self.history = _chatbot("history", "Conversation")

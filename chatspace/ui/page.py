@@ -6,11 +6,11 @@ nothing that Gradio notices, and never reloads the page.
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NoReturn
 
 import gradio as gr
 from fastapi import FastAPI
-from pygments.formatters import HtmlFormatter
 
 from chatspace.chats.feedback import Feedback
 from chatspace.engines import InvalidRequest, short_name
@@ -22,8 +22,9 @@ from chatspace.ui.client_files import upload_route, without_files
 from chatspace.ui.gradio_queue import BoundedQueue
 from chatspace.ui.handlers import Handlers
 from chatspace.ui.layout import Layout
+from chatspace.ui.look import Look
 from chatspace.ui.presets import read_presets
-from chatspace.ui.routes import STATIC, STATIC_PATH, build_routes
+from chatspace.ui.routes import STATIC_PATH, build_routes
 
 ELSEWHERE = "This page can't be served without its App: use app.launch(), or app.mount(fastapi_app, path)."
 
@@ -56,10 +57,10 @@ class _Blocks(gr.Blocks):
 class Page:
     PREFIX = "/chatspace"
 
-    def __init__(self, service: Service, launch: Callable[..., None]) -> None:
+    def __init__(self, service: Service, look: Look, launch: Callable[..., None]) -> None:
         settings = service.settings
         presets = read_presets(settings.presets)
-        self.has_tabs = False
+        self._look, self.has_tabs = look, False
         self._upload = upload_route(service)
         self.handlers = Handlers(service)
         self._feedback = Feedback(settings.feedback) if settings.feedback else None
@@ -70,11 +71,12 @@ class Page:
         self.blocks = _Blocks(title=title, fill_width=True, analytics_enabled=False)
         self.blocks.launch_app = launch
         with self.blocks:
-            self._layout = Layout(settings, defaults, script)
+            self._layout = Layout(settings, defaults, script, look.logo)
             self._wire()
             gr.api(chat_function(service, lambda session: self._queue.lags(session)), api_name="chat")
         controls = list(self._layout.controls)
-        self.routes = build_routes(service, self.handlers, self._feedback, lambda: about(service, presets, controls))
+        facts = partial(about, service, look, presets, controls)
+        self.routes = build_routes(service, self.handlers, self._feedback, facts)
 
     def _wire(self) -> None:
         """The script triggers an event on the bridge, and the components then take what it holds for them."""
@@ -108,7 +110,7 @@ class Page:
             app.include_router(self._upload)  # the owner's components need Gradio's own
         self.blocks.mounting = True
         off = dict.fromkeys(["ssr_mode", "run_history", "enable_monitoring", "mcp_server", "pwa", "show_error"], False)
-        gr.mount_gradio_app(app, self.blocks, "", **off, **_looks())
+        gr.mount_gradio_app(app, self.blocks, "", **off, **self._look.for_gradio())
         self.blocks.mounting = False
 
     def start(self) -> None:
@@ -118,14 +120,3 @@ class Page:
         self._queue.close()
         if self._feedback:
             self._feedback.close()
-
-
-def _looks() -> dict[str, Any]:
-    fonts: Any = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "Consolas", "monospace"]}
-    styles = [(STATIC / name).read_text(encoding="utf-8") for name in ("page.css", "transcript.css", "icons.css")]
-    for style, scope in (("xcode", ".code"), ("github-dark", ".dark .code")):
-        styles += HtmlFormatter(style=style).get_token_style_defs(scope)
-    theme = gr.themes.Base(primary_hue="indigo", neutral_hue="zinc", **fonts)
-    # In the head, since Gradio rewrites the selectors of what it is given as `css`, and main.js comes too late.
-    early = f"<script>{(STATIC / 'early.js').read_text(encoding='utf-8')}</script>"
-    return {"theme": theme, "head": f"{early}<style>{''.join(styles)}</style>", "footer_links": []}

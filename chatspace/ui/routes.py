@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 from collections.abc import AsyncGenerator, Callable, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
@@ -30,12 +29,12 @@ from chatspace.service import Service
 from chatspace.threads import Lane
 from chatspace.ui.attachments import read_attachment
 from chatspace.ui.chat_settings import prompt_for, sampling_for
-from chatspace.ui.handlers import Asked, Handlers, Progress, RunId
+from chatspace.ui.handlers import Asked, Decision, Handlers, Progress, RunId
+from chatspace.ui.look import STATIC
 from chatspace.ui.patches import patch
 from chatspace.ui.picture_store import PicturesLost
 from chatspace.ui.transcript import as_markdown
 
-STATIC = Path(__file__).parent / "static"
 STATIC_FILES = {path.name: path for path in sorted(STATIC.iterdir())}
 STATIC_PATH = "/static-" + digest([path.read_bytes() for path in STATIC_FILES.values()])
 """Named for its content, so that no browser runs last week's script."""
@@ -135,6 +134,10 @@ def build_routes(
     async def stop(request: Request) -> None:
         handlers.runs.cancel(await run_key(request))
 
+    @routes.post("/decide")
+    async def decide(request: Request) -> None:
+        handlers.decide(_validated(Decision, (await request.body())[:1000]))
+
     @routes.post("/forget")
     async def forget(request: Request) -> None:
         handlers.runs.forget(await run_key(request))
@@ -174,7 +177,7 @@ def build_routes(
             question = prompt_for(
                 asked.chat, node, values, lambda named: handlers.find_images(_browser(request), named)
             )
-            sampling = sampling_for(values)
+            question, sampling = service.with_tools(question), sampling_for(values)
             service.check(question, sampling)
             rendered = service.engine.render(question, sampling)
             return {"text": rendered.text, "tokens": len(rendered.tokens)}

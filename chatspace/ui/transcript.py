@@ -2,6 +2,7 @@
 
 import math
 import time
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection
 from functools import lru_cache
@@ -15,6 +16,7 @@ from markupsafe import Markup
 from chatspace import limits
 from chatspace.chats.records import ChatRecord, Node, Stats, characters_in
 from chatspace.engines import Message, Text, TooLarge, with_system
+from chatspace.tools.loop import Approval
 from chatspace.ui import markdown
 
 Shown = list[dict[str, Any]]
@@ -26,6 +28,8 @@ PARTS: Any = jinja2.Environment(autoescape=True, finalize=_plain).from_string(_S
 
 DRAWING_SECONDS = 1.5
 """A chat is drawn from its newest message back. After this long, text is shown plain."""
+FOLD_CHARACTERS = 100
+"""What a fold counts for besides its text."""
 ENDINGS = {
     "length": "Cut off at the length limit.",
     "stopped": "Stopped.",
@@ -71,6 +75,8 @@ def check_showable(chat: ChatRecord) -> None:
     sizes = [len(file.name) for node in shown for file in node.files]
     sizes += [len(text) for node in shown for part in node.parts for text in vars(part).values()]
     sizes += [len(one.message.text) for one, reply in pairwise(shown) if reply.settings.get("mode") == "Completion"]
+    sizes += [len(one.text) + len(one.source) + FOLD_CHARACTERS for node in shown for one in node.sources]
+    sizes += [len(str(message)) + FOLD_CHARACTERS for node in shown for message in node.calls_and_results]
     if sum(sizes) > limits.SHOWN_CHARACTERS:
         raise TooLarge(
             f"This chat is too long to show: the limit is {limits.SHOWN_CHARACTERS:,} characters. You can still export it."
@@ -95,7 +101,7 @@ class Transcript:
             children[node.parent].append(node.id)
         if dropped is None:
             dropped = next((node.stats.dropped_messages for node in reversed(path) if node.stats), 0)
-        said = [at for at, node in enumerate(path) if not node.is_empty]
+        said = [at for at, node in enumerate(path) for _ in range(node.message_count)]
         first_seen = said[dropped] if 0 < dropped < len(said) else 0
         self._deadline, shown = time.monotonic() + DRAWING_SECONDS, []
         self._tokens_left = limits.SHOWN_TOKENS
@@ -106,11 +112,16 @@ class Transcript:
                 html = str(PARTS.tool("Result", node.text))
             else:
                 last = node.id == self._chat.head
-                full = self._fills_context(node, earlier=at - 1)
-                go_on = last and node.ended != "stop" and not full and (node.is_empty or self._can_go_on(node))
+                full = self._fills_context(node, earlier=bisect_left(said, at - 1))
+                go_on = (
+                    last
+                    and node.ended != "stop"
+                    and not full
+                    and (not characters_in(node.parts) or self._can_go_on(node))
+                )
                 ending = CONTEXT_FULL if full else _ending(node)
                 footer = PARTS.footer(node, children[node.parent], summary(node.stats), ending, self._can, last, go_on)
-                html = self._body(node, path[at - 1] if at else None) + str(footer)
+                html = self._reply(node, path[at - 1] if at else None) + str(footer)
             unseen = " unseen" if at < first_seen else ""
             line = str(PARTS.context_line(first_seen)) if at == first_seen > 0 else ""
             role = "user" if node.role == "user" else "assistant"
@@ -131,9 +142,9 @@ class Transcript:
     def side(self, node: Node, label: str) -> Shown:
         """One of two finished replies that are being compared."""
         footer = PARTS.keep(node, label, summary(node.stats), _ending(node))
-        return [_message("assistant", self._body(node, None), footer)]
+        return [_message("assistant", self._reply(node, None), footer)]
 
-    def live(self, node: Node, status: str) -> Shown:
+    def live(self, node: Node, status: str, approval: Approval | None = None) -> Shown:
         """A reply that is being written, in parts, so that an update redraws only its end."""
         progress, message = PARTS.progress(status or summary(node.stats), bool(status)), node.message
         if node.settings.get("mode") == "Completion":
@@ -145,7 +156,21 @@ class Transcript:
         thought = "".join(self._growing[node.id, "reasoning"].render(message.reasoning))
         settled, rest = self._growing[node.id, "answer"].render(message.text)
         fold = PARTS.reasoning(thought, message.thinking) if thought else "<span></span>"
-        return [_message("assistant", fold, _prose(settled), _prose(rest), progress)]
+        earlier = [self._rounds(node, approval)] if node.rounds else []
+        return [_message("assistant", *earlier, fold, _prose(settled), _prose(rest), progress)]
+
+    def _reply(self, node: Node, question: Node | None) -> str:
+        return self._rounds(node) + self._body(node, question) + str(PARTS.sources(node.sources))
+
+    def _rounds(self, node: Node, approval: Approval | None = None) -> str:
+        drawn = []
+        for one in node.rounds:
+            message = one.message
+            drawn += [self._fold(message), _prose(self._markdown(message.text)) if message.text else ""]
+            for call, result in one.calls:
+                asks = approval is not None and approval.call is call
+                drawn.append(str(PARTS.approval(call, approval) if asks else PARTS.tool_call(call, result)))
+        return f'<div class="rounds">{"".join(drawn)}</div>' if drawn else ""
 
     def _body(self, node: Node, question: Node | None) -> str:
         message = node.message
@@ -175,15 +200,19 @@ class Transcript:
         return _remembered(self._visitor, text) if len(text) < 10_000 else markdown.render(text)
 
 
-def _with_pictures_named(node: Node) -> Message:
+def _for_reading(node: Node) -> list[Message]:
+    """Pictures and sources are only named."""
     names = [Text(f"[Picture: {one.name}]\n\n" if one.name else "[A picture]\n\n") for one in node.pictures]
-    return node.message.with_parts(*names, *node.message.parts)
+    sources = "; ".join(dict.fromkeys(passage.source for passage in node.sources))
+    own = node.message.with_parts(*names, *node.message.parts, Text(f"\n\nSources: {sources}" if sources else ""))
+    earlier = node.calls_and_results
+    return [*earlier, own] if node.message_count > len(earlier) else earlier
 
 
 def as_markdown(chat: ChatRecord) -> str:
     """The branch that is shown, for export."""
     sections = [f"# {chat.title or 'Chat'}"]
-    said = [_with_pictures_named(node) for node in chat.path(chat.head) if not node.is_empty]
+    said = [message for node in chat.path(chat.head) for message in _for_reading(node)]
     for message in with_system(said, chat.settings.get("system")):
         sections.append(f"## {message.role.title()}")
         if message.reasoning:

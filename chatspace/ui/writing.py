@@ -2,6 +2,8 @@
 
 from chatspace.chats.records import Ending, Node, Stats, stored
 from chatspace.engines import Engine, Message, Parsed, Reply, Text
+from chatspace.tools.loop import Approval, TurnReply
+from chatspace.tools.rounds import Round
 from chatspace.ui.tokens import tokens_of, unscored
 
 
@@ -16,12 +18,28 @@ class Writing:
         self._earlier_tokens = node.tokens or unscored(_as_written(self._begun))
         self._earlier_count = node.stats.completion_tokens if node.stats else len(node.tokens or ())
         self._had_tokens = bool(node.tokens)
+        self._earlier_rounds = node.rounds
         node.model, node.revision = engine.model, engine.revision
+
+    @property
+    def approval(self) -> Approval | None:
+        return self.reply.approval if isinstance(self.reply, TurnReply) and not self.ending else None
+
+    @property
+    def _rounds(self) -> tuple[Round, ...]:
+        return self.reply.rounds if isinstance(self.reply, TurnReply) else ()
 
     @property
     def status(self) -> str:
         """What to say while there is no text to watch."""
         reply = self.reply
+        if self.approval:
+            return "Waiting for your answer"
+        for call, result in self._rounds[-1].calls if self._rounds else ():
+            if result is None:
+                return f"Running {call.name}"
+        if reply.tool_calls:
+            return f"Calling {reply.tool_calls[-1].name}"
         if reply.waiting_for:
             return f"Waiting for {reply.waiting_for}"
         if reply.queue_position:
@@ -35,13 +53,16 @@ class Writing:
         return "Reading"
 
     def update_node(self) -> None:
+        """A call is kept only once it is whole, as part of a round."""
+        if rounds := self._rounds:  # the first holds what was written before Continue
+            self.node.rounds = [*self._earlier_rounds, *rounds]
+            self.node.parts, self.node.tokens, self.node.begun = [], None, 0
+            self._begun, self._earlier_tokens, self._earlier_count = Message("assistant"), [], 0
         node, reply, begun = self.node, self.reply, self._begun
         if node.settings.get("mode") == "Completion":
             node.parts = [Text(begun.text + reply)] if begun.text or reply else []
         elif reply.begun:
-            whole = Parsed(
-                begun.reasoning + reply.reasoning, begun.text + reply.answer, reply.tool_calls, reply.parsed.thinking
-            )
+            whole = Parsed(begun.reasoning + reply.reasoning, begun.text + reply.answer, (), reply.parsed.thinking)
             node.parts = stored(whole.parts)
         node.stats = stats = Stats(**{name: getattr(reply, name) for name in Stats.model_fields})
         # To the engine, what was written before Continue is part of the prompt.

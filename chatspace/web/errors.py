@@ -12,7 +12,13 @@ from chatspace.engines import Busy, ChatspaceError, ContextOverflow, InvalidRequ
 from chatspace.web.root_path import route_path
 
 KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-ANTHROPICS_KINDS = {**KINDS, 404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+ANTHROPICS_KINDS = {
+    **KINDS,
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 def _encodable(text: str | None) -> str | None:

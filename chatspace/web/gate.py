@@ -30,7 +30,7 @@ NOT_PARSED_HERE = ("/chatspace/attach", "/chatspace/picture", "/chatspace/import
 CHATS = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens")
 WITH_PICTURES = (*CHATS, "/chatspace/attach", UPLOAD)
 GRADIO_EVENTS = re.compile(r"/gradio_api/(queue/join|call/.*)")
-POLICY = "img-src 'self' data: blob:; media-src 'self' blob:; form-action 'self'; object-src 'none'"
+POLICY = "img-src 'self' data: blob:{}; media-src 'self' blob:; form-action 'self'; object-src 'none'"
 
 
 def is_loopback(host: str) -> bool:
@@ -42,13 +42,22 @@ def is_loopback(host: str) -> bool:
 
 class Gate:
     """`host` is the address that we listen on, if we know it. `origins` are other addresses that this server goes by
-    or serves; a share link joins them later. With `files`, Gradio's components may send and fetch files."""
+    or serves; a share link joins them later. With `files`, Gradio's components may send and fetch files.
+    `image_origins` are the sites that the owner's own images come from."""
 
     def __init__(
-        self, api: ASGIApp, page: ASGIApp, service: Service, host: str | None, origins: Sequence[str], files: bool
+        self,
+        api: ASGIApp,
+        page: ASGIApp,
+        service: Service,
+        host: str | None,
+        origins: Sequence[str],
+        files: bool,
+        image_origins: Sequence[str] = (),
     ) -> None:
         self.api, self.page = api, page
         self._service, self._host, self._origins, self._files = service, host, origins, files
+        self._policy = POLICY.format("".join(f" {origin}" for origin in image_origins))
         self._sign_in = SignIn(service.settings)
         allowed = ["*"] if on_a_space() else list(origins)
         self._cors = CORSMiddleware(
@@ -64,7 +73,7 @@ class Gate:
         async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message.setdefault("headers", [])
-                MutableHeaders(scope=message).update({"Content-Security-Policy": POLICY})
+                MutableHeaders(scope=message).update({"Content-Security-Policy": self._policy})
             await send(message)
 
         path = route_path(scope)

@@ -18,6 +18,7 @@ ARGUMENT_KEYS = ("arguments", "parameters", "args")
 IGNORED_KEYS = ("id", "type", "tool_call_id")
 _FENCES = [literal("```json"), literal("```")]
 _EQUALS, _CLOSE_PARENTHESIS = literal("="), literal(")")
+_NAME_AS_KEY = CallForm(call_end=r"\}")
 _compiled = cache(pattern_of)
 
 
@@ -157,7 +158,7 @@ class CallReader:
                 yield from values.read_items(scanner, CLOSE_BRACE, lambda number: member(number, nested=True))
             else:  # the name is the key
                 self._begin(key)
-                self.begun = Begun(key, CallForm(), "{" + scanner.unread)
+                self.begun = Begun(key, _NAME_AS_KEY, "{" + scanner.unread)
                 yield from values.copy_members(scanner, self._write, COLON, CLOSE_BRACE)
 
         yield from values.read_items(scanner, CLOSE_BRACE, member)

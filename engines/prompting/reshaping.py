@@ -132,19 +132,23 @@ def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_tools_described(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
-    """For a template with no place for tools: they go into the system prompt."""
+    """For a template with no place for tools: they go into the system prompt.
+
+    Unless it is told that words are the rule, a small model calls a function for every message and every result.
+    """
     if not tools:
         return list(messages)
     description = "\n".join(
         [
-            "You can call these functions:",
+            "Only when a question needs it, you can call one of these functions:",
             *(_as_json(tool.get("function", tool)) for tool in tools),
-            'To call one, answer with nothing but {"name": "<its name>", "arguments": {<its arguments>}}.',
+            'To call one, answer with nothing but {"name": "<its name>", "arguments": {<its arguments>}}. '
+            "Otherwise, answer in plain words.",
         ]
     )
     if messages[0].role == "system":
-        return [Message("system", Text(f"{messages[0].text}\n\n{description}")), *messages[1:]]
-    return [Message("system", Text(description)), *messages]
+        return [Message("system", Text(f"{messages[0].text}\n\nYou chat in plain words. {description}")), *messages[1:]]
+    return [Message("system", Text(f"You are a helpful assistant who chats in plain words. {description}")), *messages]
 
 
 def with_tools_for(engine: Engine, chat: Conversation) -> Conversation:

@@ -26,6 +26,7 @@ SECONDS_TO_COMPILE = 0.25
 """For one function, since that happens on the model's thread."""
 SPACE = r"[ \t\n]{0,16}"
 ANYTHING = r"(?s:.*)"
+CALL_ID = r'(?:"[0-9A-Za-z_.:-]{0,64}"|0|[1-9][0-9]{0,8})'
 OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "lenient": True}
 """Lenient, since a keyword that can't be enforced is no reason to refuse a tool."""
 
@@ -51,7 +52,7 @@ def _syntax(begun: Begun) -> Syntax:
     as_json = Syntax(rf"{SPACE}\{{", rf'{SPACE}"{{key}}": ?', comma, brace)
     if form is None:
         before = rf'{comma}{SPACE}"(?:{"|".join(ARGUMENT_KEYS)})": ?'
-        after = rf'(?:{brace}|{comma}{SPACE}"(?:{"|".join(IGNORED_KEYS)})")'
+        after = rf'(?:{comma}{SPACE}"(?:{"|".join(IGNORED_KEYS)})": ?{CALL_ID}){{0,2}}{brace}'
         return as_json._replace(open=before + as_json.open, close=as_json.close + after)
     if form.arguments == "python":
         return Syntax("", SPACE + "{key}=", comma, rf"{SPACE}\)")
@@ -60,7 +61,7 @@ def _syntax(begun: Begun) -> Syntax:
     if form.arguments == "tagged":
         key = f"{SPACE}(?:{'|'.join(form.parameters)})"
         return Syntax("", key, "", SPACE + form.call_end, form.parameter_end, quote="")
-    return as_json
+    return as_json._replace(close=brace + SPACE + form.call_end) if form.call_end else as_json
 
 
 def _terminal(pattern: str) -> str:
@@ -148,4 +149,6 @@ def _compiles(parameters: Any) -> bool:
         grammar = grammar_of_call(Begun("", None, ""), parameters)
     except (AttributeError, TypeError, ValueError):  # it is no schema
         return False
-    return bool(grammar and not LLMatcher.validate_grammar(grammar)) and time.thread_time() - started < SECONDS_TO_COMPILE
+    return (
+        bool(grammar and not LLMatcher.validate_grammar(grammar)) and time.thread_time() - started < SECONDS_TO_COMPILE
+    )

@@ -207,3 +207,21 @@ def test_feedback_goes_to_a_private_dataset_and_never_a_public_one(hub):
     dataset.private = False
     with pytest.raises(LoadError, match="is public"):
         Feedback("owner/ratings")
+
+
+def test_tools_documents_and_the_look_are_shipped_and_a_removed_document_goes(hub, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    Path("notes/old").mkdir(parents=True)
+    for name in ("mine.py", "a.css", "logo.svg", "map.svg", "notes/a.txt", "notes/old/b.txt", "notes/.env"):
+        Path(name).write_text(name)
+    look = ["--logo", "logo.svg", "--css", "a.css", "--color", "teal", "--description", "![map](map.svg)"]
+    run("--tools", "mine.py", "--mcp", "https://example.com/mcp 'X-Key: k'", "--documents", "notes", *look)
+    space = hub.repos["owner/demo"]
+    variables, folder = space.variables, space.variables["CHATSPACE_DOCUMENTS"]
+    named = [*json.loads(variables["CHATSPACE_TOOLS"]), variables["CHATSPACE_LOGO"], variables["CHATSPACE_CSS"]]
+    assert [space.files[name] for name in [*named, "map.svg"]] == [b"mine.py", b"logo.svg", b"a.css", b"map.svg"]
+    assert {name for name in space.files if name.startswith(folder)} == {f"{folder}/a.txt", f"{folder}/old/b.txt"}
+    assert "Visitors can read the 2 files in notes" in caplog.text and list(space.secrets) == ["CHATSPACE_MCP"]
+    Path("notes/old/b.txt").unlink()
+    run("--documents", "notes")
+    assert f"{folder}/old/b.txt" not in space.files and not space.secrets

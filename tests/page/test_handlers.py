@@ -156,9 +156,19 @@ def stored(version):
     return json.loads(Path(__file__).with_name(f"chats-version-{version}.json").read_text(encoding="utf-8"))
 
 
+def opened():
+    """The example of version 2, with the fields that its older chats leave out."""
+    filled = stored(2)
+    for chat in filled["chats"]:
+        chat["nodes"] = [{"rounds": [], "sources": [], **node} for node in chat["nodes"]]
+        for node in chat["nodes"]:
+            node["files"] = [{"page_ends": [], "searched": False, **file} for file in node["files"]]
+    return filled
+
+
 def test_a_chat_stored_in_any_format_opens_whole():
-    assert export(read_chats(stored(1)))["chats"] == stored(2)["chats"][:1]
-    assert export(read_chats(stored(2))) == stored(2)
+    assert export(read_chats(stored(1)))["chats"] == opened()["chats"][:1]
+    assert export(read_chats(stored(2))) == opened()
 
 
 @pytest.mark.parametrize(
@@ -241,6 +251,8 @@ def test_attachments_are_read_with_their_cost():
         "text": "Hello there",
         "tokens": 11,
         "blank_pages": [],
+        "page_ends": [13],
+        "searched": False,
     }
     assert read_attachment("a.csv", "naïve;b\r\n".encode("utf-16"), puppet()).text == "naïve;b\n"
 
@@ -248,8 +260,7 @@ def test_attachments_are_read_with_their_cost():
 @pytest.mark.parametrize(
     ("name", "data", "words"),
     [
-        ("a.txt", lambda: b"x" * 9000, "9,000 tokens"),
-        ("a.txt", lambda: b"x" * 900_000, "too long"),
+        ("a.txt", lambda: b"x" * 2_000_001, "too long"),
         ("a.png", lambda: b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "not a text file"),
         ("a.pdf", lambda: pdf(""), "scan"),
         ("a.pdf", lambda: pdf("Hello", "pw"), "encrypted"),

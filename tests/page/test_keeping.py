@@ -10,7 +10,7 @@ from chatspace.chats.importing import chat_from_messages
 from chatspace.chats.records import Node, export
 from engines.parts import Text
 from tests.fakes import assistant, system, until, user
-from tests.page.test_handlers import stored
+from tests.page.test_handlers import opened, stored
 
 pytestmark = pytest.mark.slow
 
@@ -110,7 +110,7 @@ def test_a_full_or_blocked_store_is_reported_and_chatting_goes_on(visit, script,
 def test_chats_move_whole_to_another_browser(tab, visit):
     tab.give_file("#import-file", "chats.json", json.dumps(stored(1)).encode("utf-16"))
     expect(tab.replies).to_have_text("Ferries.")
-    assert json.loads(tab.download("Export as JSON")) == stored(2) | {"chats": stored(2)["chats"][:1]}
+    assert json.loads(tab.download("Export as JSON")) == stored(2) | {"chats": opened()["chats"][:1]}
     assert tab.download("Export as Markdown").decode().endswith("Sum it up.\n\n## Assistant\n\nFerries.\n")
     tab.give_file("#import-file", "messages.json", [system("S"), user("Question"), assistant("Answer")])
     expect(tab.replies).to_have_text("Answer")
@@ -141,7 +141,7 @@ def test_a_chat_that_the_first_release_left_in_the_browser_opens_whole(visit, se
     expect(titles(tab)).to_have_text(["Café 🦙"])
     titles(tab).click() if first == "open" else tab.give_file("#import-file", "backup.json", stored(1))
     expect(tab.replies).to_have_text("Ferries.")
-    assert json.loads(tab.download("Export all"))["chats"] == stored(2)["chats"][:1]
+    assert json.loads(tab.download("Export all"))["chats"] == opened()["chats"][:1]
     tab.press("Previous version")
     expect(tab["#history details > div"]).to_have_text("hm")
     tab.send("again")

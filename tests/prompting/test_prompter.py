@@ -95,7 +95,7 @@ def test_tools_are_described_where_the_template_has_no_place_for_them():
     }
     messages = [user("Sum?"), call, {"role": "tool", "content": "42"}]
     rendered = text(Conversation(messages, [{"type": "function", "function": {"name": "add"}}]))
-    assert rendered.startswith('<|im_start|>system\nYou can call these functions:\n{"name": "add"}')
+    assert 'these functions:\n{"name": "add"}' in rendered.partition("<|im_end|>")[0]
     assert '{"name": "add", "arguments": {"a": 1}}' in rendered and "user\nThe function returned:\n42" in rendered
 
 

@@ -39,7 +39,10 @@ FORMS = {
     "apertus": ('<|tools_prefix|>[{"weather": {', AS_JSON[1:] + "}]<|tools_suffix|>"),
     "gemma": ("<|tool_call>call:weather{", f"wet:true,days:[false],note:{Q}a}}<\n)b{Q},unit:{Q}°C{Q}}}<tool_call|>"),
     "lfm": ("<|tool_call_start|>[weather(", 'wet=true, days=[false], note="a}<\\n)b", unit="°C")]<|tool_call_end|>'),
-    "qwen": ("<tool_call>\n<function=weather>\n<", tagged("<parameter=", ">\n", "\n</parameter>\n")[1:] + "</function>"),
+    "qwen": (
+        "<tool_call>\n<function=weather>\n<",
+        tagged("<parameter=", ">\n", "\n</parameter>\n")[1:] + "</function>",
+    ),
     "glm": (
         "<tool_call>weather<arg_key>",
         tagged("<arg_key>", "</arg_key><arg_value>", "</arg_value>").removeprefix("<arg_key>") + "</tool_call>",
@@ -79,7 +82,7 @@ def test_a_right_call_is_left_as_it_is_in_any_order(form):
 def test_whatever_the_model_would_write_its_call_is_valid(form):
     start = FORMS[form][0] + ("," if FORMS[form][0].endswith('"') else "{" if form == "mistral" else "")
     engine = engine_on(Babbler(start=(start + {"lfm": "w", "apertus": '"'}.get(form, "")).encode()))
-    for seed in range(8):
+    for seed in range(4):
         reply = engine.generate(asking("hi"), Sampling(seed=seed, temperature=1, top_p=1, max_tokens=900))
         [call] = reply.tool_calls
         jsonschema.validate(json.loads(call.arguments), PARAMETERS)

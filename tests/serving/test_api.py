@@ -256,7 +256,8 @@ def test_beside_a_schema_the_model_may_still_call_a_tool(client, script):
 def test_a_tool_call_streams_as_it_is_written(client, server, monkeypatch):
     monkeypatch.setattr(server.service.engine.backend, "before_step", lambda _: time.sleep(0.004))
     script = f'<tool_call>{{"name": "weather", "arguments": {{"hot": "{"a" * 150}"}}}}</tool_call>'
-    deltas = [chunk.choices[0].delta for chunk in chat(client, f"say {script}", tools=TOOLS, stream=True)]
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": {"hot": {}}}}}]
+    deltas = [chunk.choices[0].delta for chunk in chat(client, f"say {script}", tools=tools, stream=True)]
     first, *rest = [delta.tool_calls[0] for delta in deltas if delta.tool_calls]
     assert (first.function.name, len(rest) > 1, {call.id for call in rest}) == ("weather", True, {None})
     assert json.loads("".join(call.function.arguments for call in [first, *rest])) == {"hot": "a" * 150}

@@ -88,7 +88,10 @@ def test_a_response_has_reasoning_words_and_calls_and_can_be_sent_back(both):
 
 def test_a_message_has_thinking_words_and_calls_and_can_be_sent_back(both):
     asked = [user(f"say hm</think>Looking. {CALL}{CALL}")]
-    system = [{"type": "text", "text": "One.", "cache_control": {"type": "ephemeral"}}, {"type": "text", "text": "Two."}]
+    system = [
+        {"type": "text", "text": "One.", "cache_control": {"type": "ephemeral"}},
+        {"type": "text", "text": "Two."},
+    ]
     message = both.message(asked, tools=[TOOL], thinking={"type": "adaptive"}, system=system)
     thought, words, call, second = message.content
     assert (thought.thinking, words.text, message.stop_reason) == ("hm", "Looking.", "tool_use")
@@ -115,7 +118,9 @@ def test_a_last_message_from_the_assistant_is_gone_on_with(clients):
 def test_structured_output_and_a_demanded_tool_are_enforced(clients):
     wrong = 'say {"hot": 7}'
     response = clients.openai.responses.parse(model="any", input=wrong, text_format=Weather)
-    message = clients.anthropic.messages.parse(model="any", max_tokens=99, messages=[user(wrong)], output_format=Weather)
+    message = clients.anthropic.messages.parse(
+        model="any", max_tokens=99, messages=[user(wrong)], output_format=Weather
+    )
     assert isinstance(response.output_parsed, Weather) and isinstance(message.parsed_output, Weather)
     [call] = clients.respond("say no", tools=[FUNCTION], tool_choice={"type": "function", "name": "weather"}).output
     [use] = clients.message("say no", tools=[TOOL], tool_choice={"type": "any"}).content
@@ -170,8 +175,9 @@ def test_what_a_response_cannot_honour_is_refused_by_name(clients, fields, words
 
 def test_a_long_input_is_refused_unless_truncation_is_asked_for(clients):
     chat = [user("x" * 9000), {"role": "assistant", "content": "ok"}, user("say hi")]
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="too long") as refusal:
         clients.respond(chat)
+    assert refusal.value.code == "context_length_exceeded"
     assert clients.respond(chat, truncation="auto").output_text == "hi"
 
 

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,25 @@ from pydantic import SecretStr
 import chatspace
 from chatspace import engines
 from chatspace.chats.feedback import is_dataset
+from chatspace.documents.folder import files_in
 from chatspace.engines import BASE_URL_KEY, PROMPTS, InvalidRequest, split_name, typed_path
 from chatspace.hosting.space import needs_llama_cpp
 from chatspace.settings import PREFIX, Settings
+from chatspace.ui.look import Look
+from chatspace.ui.markdown import images_in
+from chatspace.ui.owners_images import is_file
 from chatspace.ui.presets import read_presets
 
 MARKER = "chatspace/service.py"
 """A Space that has this file is ours."""
 SHIPPED = {".py", ".js", ".css", ".html", ".toml", ".jinja"}
 ONLY_HERE = {"host", "port", "share", "trusted_proxy", "root_path"}
+DOCUMENTS = "prompts/own-documents"
+"""A deployment clears prompts/ first, so a document that was removed here doesn't stay there."""
+SECRET = ("base_url", "mcp")
+"""Variables are public, and an address or a command can hold a key."""
 OURS = ("app.py", "README.md", "requirements.txt", "LICENSE", "chatspace", "engines", "prompts")
+READABLE = "replies quote them, and a public Space shows all its files, even with --auth."
 CPU_TORCH = "--extra-index-url https://download.pytorch.org/whl/cpu"
 LLAMA_WHEELS = [
     "--extra-index-url https://abetlen.github.io/llama-cpp-python/whl/cpu",
@@ -50,6 +59,8 @@ class SpacePlan:
     own_files: dict[str, Path]
     """The owner's files that settings or --include name, by their place in the Space."""
     own_requirements: Sequence[str] = ()
+    notes: list[str] = field(default_factory=list)
+    """What the owner should know before it is sent."""
 
     def write(self, folder: Path, hardware: str) -> None:
         requirements = self.requirements(hardware)
@@ -142,20 +153,41 @@ def plan_space(
         plan.secrets[BASE_URL_KEY] = key
     if settings.presets:
         read_presets(settings.presets)
+    Look(settings)
+    for image in map(Path, filter(is_file, images_in(settings.description))):
+        if image.is_absolute() or str(image).startswith("~"):
+            raise InvalidRequest(f"A Space can't read the description's image {image}: give its path from this folder.")
+        plan.own_files |= _included_files([image])
     for name in sorted(settings.model_fields_set - ONLY_HERE):
         value = getattr(settings, name)
-        if name in ("presets", "prompt_format") and (typed_path(value).is_file() or name == "presets"):
+        if _names_a_file(name, value):
             plan.own_files[place := f"prompts/own-{name}{Path(value).suffix}"] = _existing(typed_path(value))
             value = place
         if name == "engine" and settings.plug_in:
             module = Path(settings.plug_in[0].replace(".", "/"))
             plan.own_files |= _included_files([module if module.is_dir() else Path(f"{module}.py")])
+        if name == "documents":
+            files = {file: path for file, path in files_in(value).items() if path.is_file()}
+            if not files:
+                raise InvalidRequest(f"{value} holds no documents to send to the Space.")
+            plan.own_files |= {f"{DOCUMENTS}/{file}": path for file, path in files.items()}
+            plan.notes.append(f"Visitors can read the {len(files):,} files in {value}: {READABLE}")
+            value = DOCUMENTS
+        if name == "tools":
+            files = _included_files([typed_path(file) for file in value])
+            plan.own_files, value = plan.own_files | files, list(files)
         if isinstance(value, SecretStr):
             plan.secrets[PREFIX + name.upper()] = value.get_secret_value()
-        else:  # variables are public, and an address can hold a password
-            target = plan.secrets if name == "base_url" else plan.variables
+        else:
+            target = plan.secrets if name in SECRET else plan.variables
             target[PREFIX + name.upper()] = value if isinstance(value, str) else json.dumps(value)
     return plan
+
+
+def _names_a_file(setting: str, value: Any) -> bool:
+    if setting == "prompt_format":
+        return typed_path(value).is_file()
+    return setting in ("presets", "css") or (setting == "logo" and is_file(value))
 
 
 def _included_files(paths: Sequence[Path]) -> dict[str, Path]:

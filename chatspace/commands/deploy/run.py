@@ -16,7 +16,7 @@ from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 
 from chatspace.commands.deploy.checks import check_model, try_own_engine
-from chatspace.commands.deploy.folder import MARKER, SpacePlan, plan_space
+from chatspace.commands.deploy.folder import MARKER, SECRET, SpacePlan, plan_space
 from chatspace.engines import BASE_URL_KEY, REPO_NAME, ChatspaceError, InvalidRequest
 from chatspace.settings import PREFIX, Settings
 
@@ -38,6 +38,8 @@ def run_deploy(settings: Settings, args: argparse.Namespace) -> None:
         )
     plan = plan_space(settings, _extra_secrets(args), args.include, args.requirement)
     plan.requirements(args.hardware or "cpu-basic")  # refuses what can't run there, before a Space is made
+    for note in plan.notes:
+        log.warning("%s", note)
     if settings.plug_in and not args.no_trial:
         with tempfile.TemporaryDirectory() as folder:
             plan.write(Path(folder), args.hardware or "cpu-basic")
@@ -82,7 +84,8 @@ def _publish(api: hub.HfApi, plan: SpacePlan, args: argparse.Namespace) -> None:
         api.update_repo_settings(space, repo_type="space", private=True)
     if exists and args.hardware:
         api.request_space_hardware(space, args.hardware)
-    for name in (BASE_URL_KEY, PREFIX + "BASE_URL"):  # or the old key would go to a new server, or chats to the old one
+    # Or the old key would go to a new server, or chats and calls to the old one.
+    for name in (BASE_URL_KEY, *(PREFIX + setting.upper() for setting in SECRET)):
         if name in old_secrets and name not in plan.secrets:
             log.info("Removing %s, which this deployment doesn't set", name)
             api.delete_space_secret(space, name)

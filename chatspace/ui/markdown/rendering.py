@@ -3,8 +3,9 @@
 import html
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from markdown_it import MarkdownIt
 
@@ -56,12 +57,42 @@ class _Parser(MarkdownIt):
         return url.lower().startswith(("http://", "https://", "mailto:"))
 
 
-# Without "reference", a line such as "[1]: https://..." is shown instead of swallowed, and blocks stand alone.
-_PARSER = _Parser("js-default", {"breaks": True, "maxNesting": 40}).disable(["image", "reference", "entity"])
-_PARSER.use(formulas).use(tables).use(leniency)
-_PARSER.add_render_rule("fence", _render_code)
-_PARSER.add_render_rule("code_block", _render_code)
-_PARSER.add_render_rule("link_open", _render_link)
+def _render_image(renderer: Any, tokens: Sequence[Any], index: int, options: Any, env: Any) -> str:
+    image = tokens[index]
+    if not (address := env["images"].get(_source_of(image))):
+        return escape(image.content)
+    image.attrs.update(src=address, referrerpolicy="no-referrer")
+    return str(renderer.image(tokens, index, options, env))
+
+
+def _source_of(image: Any) -> str:
+    source = str(image.attrs["src"])
+    return source if ":/" in source or source.startswith("data:") else unquote(source)
+
+
+def _parser(kind: type[MarkdownIt], *without: str) -> MarkdownIt:
+    # Without "reference", a line such as "[1]: https://..." is shown instead of swallowed, and blocks stand alone.
+    parser = kind("js-default", {"breaks": True, "maxNesting": 40}).disable([*without, "reference", "entity"])
+    parser.use(formulas).use(tables).use(leniency)
+    parser.add_render_rule("fence", _render_code)
+    parser.add_render_rule("code_block", _render_code)
+    parser.add_render_rule("link_open", _render_link)
+    return parser
+
+
+_PARSER, _OWNERS_PARSER = _parser(_Parser, "image"), _parser(MarkdownIt)
+_OWNERS_PARSER.add_render_rule("image", _render_image)
+
+
+def images_in(text: str) -> list[str]:
+    """Their URLs and paths."""
+    inline = [child for token in _OWNERS_PARSER.parse(text) for child in token.children or ()]
+    return [_source_of(token) for token in inline if token.type == "image"]
+
+
+def render_with_images(text: str, addresses: Mapping[str, str]) -> str:
+    """Only for the owner's own text. `addresses` has one for each of `images_in` it that is to be shown."""
+    return str(_OWNERS_PARSER.render(_without_delimiters(text), {**_environment(growing=False), "images": addresses}))
 
 
 def _is_bare_code(text: str) -> bool:

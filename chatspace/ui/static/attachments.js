@@ -20,7 +20,8 @@ const isRead = ({ file, url }) => Boolean(file || url);
 function statusOf(entry) {
   const { file, problem } = entry;
   if (!file) return problem || isRead(entry) ? "" : " Reading…";
-  const cost = file.tokens ? ` ${file.tokens.toLocaleString("en")} token${file.tokens === 1 ? "" : "s"}` : "";
+  const tokens = file.tokens ? ` ${file.tokens.toLocaleString("en")} token${file.tokens === 1 ? "" : "s"}` : "";
+  const cost = file.searched ? ` ${session.about.searched}` : tokens;
   const blank = file.blank_pages ?? [];
   const pages = blank.length === 1 ? `page ${blank[0]}, which has` : `pages ${blank.join(", ")}, which have`;
   return blank.length ? `${cost}, without ${pages} no text` : cost;

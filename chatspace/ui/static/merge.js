@@ -1,8 +1,10 @@
 // Joining two copies of a chat: a tab's and the stored one, or the stored one and an imported one.
 // Each message is written by one run, so its copies differ only in how far they had got, and in their rating.
 
+const wordsIn = ({ parts, results = [] }) => [...parts.map((part) => part.text ?? part.arguments ?? ""), ...results].join("");
+
 /** All the words of a message, in a chat of any version. */
-export const wordsOf = (node) => node.text ?? node.parts.map((part) => part.text ?? part.arguments ?? "").join("");
+export const wordsOf = (node) => node.text ?? [...(node.rounds ?? []), node].map(wordsIn).join("");
 
 const placeOf = ({ head, compared }) => JSON.stringify([head, compared]);
 const ratingOf = (node) => JSON.stringify([node?.rating ?? null, node?.comment ?? ""]);

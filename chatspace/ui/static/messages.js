@@ -4,7 +4,7 @@ import { focusBox, putBack } from "./composer.js";
 import { ask, askAndUse, OTHER } from "./dialog.js";
 import { $, copy, element, notify } from "./dom.js";
 import { picturesOf, postWithPictures } from "./pictures.js";
-import { act, isBusy, nodeOf, save, session, slim, textOf } from "./session.js";
+import { act, decide, isBusy, nodeOf, save, session, slim, textOf } from "./session.js";
 
 const FEEDBACK_NOTE =
   "Sending this saves the chat up to this reply, with its attachments and pictures, its settings and your comment, " +
@@ -48,6 +48,8 @@ export const messageCommands = {
   continue: simply("continue"),
   branch,
   keep: simply("keep"),
+  allow: (button) => decide(button.dataset.approval, true).then(() => notify()),
+  deny: (button) => decide(button.dataset.approval, false).then(() => notify()),
   "rate-up": (button) => rate(button, "up"),
   "rate-down": (button) => rate(button, "down"),
   "copy-code": (button) => copy(button.closest(".code").querySelector("code").textContent, button),
@@ -117,6 +119,8 @@ export function connectMessages() {
     if (following && !document.body.classList.contains("empty")) (view.scrollTop = view.scrollHeight), (top = view.scrollTop);
   };
   view.addEventListener("scroll", noteScroll, { passive: true });
+  // A fold opens downwards from where it was clicked.
+  $("#history").addEventListener("click", ({ target }) => target.closest("summary") && (following = false));
   const sizes = new ResizeObserver(follow);
   for (const part of [view, $("#history"), $("#live")]) sizes.observe(part);
   for (const name of ["opened", "writing"]) session.addEventListener(name, () => ((following = true), (top = 0)));

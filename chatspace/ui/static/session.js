@@ -174,6 +174,12 @@ export function stop(id = session.chat.id) {
   if (writes) run.stop(), show(chat, run);
 }
 
+/** Answers a call that asks first. */
+export async function decide(approval, allowed) {
+  const { run } = running.get(session.chat.id) ?? {};
+  if (run) await post("decide", { ...run.owner, approval, allowed });
+}
+
 async function letGo(id) {
   stop(id);
   if (running.has(id)) deleted.add(running.get(id).chat);

@@ -5,7 +5,7 @@ import { $ } from "./dom.js";
 const CONTROLS = "summary, button, pre, table, a";
 
 let held = null; // the redraw that waits while a button is down, or false
-let kept = new Map(); // by place: { open, focus, copied, scrolls, selection }
+let kept = new Map(); // by place: { folds, focus, copied, scrolls, selection }
 
 /** Where a reply is now. Once it has ended, that is the end of the history. */
 const PLACES = [() => $("#side-a .message-wrap:has(.prose-text, pre)") ?? [...document.querySelectorAll("#history .turn")].at(-1), () => $("#side-b")];
@@ -13,7 +13,7 @@ const PLACES = [() => $("#side-a .message-wrap:has(.prose-text, pre)") ?? [...do
 function stateAt(target) {
   const place = PLACES.find((find) => find()?.contains(target));
   if (!place || !document.body.classList.contains("writing")) return [];
-  if (!kept.has(place)) kept.set(place, { scrolls: new Map() });
+  if (!kept.has(place)) kept.set(place, { folds: new Map(), scrolls: new Map() });
   return [kept.get(place), place()];
 }
 
@@ -49,11 +49,11 @@ function noteSelection() {
 }
 
 function restore() {
-  for (const [place, { open, focus, copied, scrolls, selection }] of kept) {
+  for (const [place, { folds, focus, copied, scrolls, selection }] of kept) {
     const box = place();
     if (!box) continue;
     const controls = box.querySelectorAll(CONTROLS);
-    if (open !== undefined) box.querySelector("details")?.toggleAttribute("open", open);
+    folds.forEach((open, index) => box.querySelectorAll("details")[index]?.toggleAttribute("open", open));
     if (document.activeElement === document.body) controls[focus]?.focus({ preventScroll: true });
     if (copied?.until > Date.now()) controls[copied.index]?.classList.add("copied");
     scrolls.forEach((left, index) => controls[index]?.scrollTo({ left }));
@@ -88,7 +88,8 @@ export function connectSteady(session) {
   });
   $("#live").addEventListener("click", ({ target }) => {
     const [state, box] = stateAt(target);
-    if (state && target.matches("summary")) state.open = !target.parentElement.open;
+    const fold = target.closest("summary")?.parentElement;
+    if (state && fold) state.folds.set([...box.querySelectorAll("details")].indexOf(fold), !fold.open);
     if (state && target.matches("button")) state.copied = { index: indexIn(box, target), until: Date.now() + 1200 };
   });
   const noteScroll = ({ target }) => {

@@ -1,28 +1,36 @@
-"""A document's text. This runs in a process of its own, since a few kilobytes can take minutes to read."""
+"""A document's text. All but plain text is read in another process, since a few kilobytes can take minutes."""
 
 import csv
 import io
 import json
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
-from chatspace.engines import InvalidRequest, decode
-from chatspace.limits import PDF_PAGES
+from chatspace.engines import InvalidRequest, decode, run_in_subprocess
 
 Pages = Iterator[str]
 """A document's pages, sheets, slides or cells."""
 
 
-def _pdf(name: str, data: bytes) -> Pages:
+class Page(NamedTuple):
+    """Only a PDF has numbered pages. Any other document is one page."""
+
+    text: str
+    number: int | None
+
+
+def _pdf(name: str, data: bytes, most_pages: int = sys.maxsize) -> Pages:
     import pypdf
 
     try:
         pages = pypdf.PdfReader(io.BytesIO(data)).pages
-        if len(pages) > PDF_PAGES:
-            raise InvalidRequest(f"{name} is too long: it has {len(pages):,} pages, and the limit is {PDF_PAGES}.")
+        if len(pages) > most_pages:
+            raise InvalidRequest(f"{name} is too long: it has {len(pages):,} pages, and the limit is {most_pages}.")
         yield from (page.extract_text() for page in pages)
     except (pypdf.errors.FileNotDecryptedError, pypdf.errors.DependencyError):
-        raise InvalidRequest(f"{name} is encrypted: attach a copy without a password.") from None
+        raise InvalidRequest(f"{name} is encrypted: use a copy without a password.") from None
 
 
 def _markdown_of(html: str | bytes) -> str:
@@ -94,19 +102,30 @@ READERS: dict[str, Callable[[str, bytes], Pages]] = {
 }
 
 
-def read_document(name: str, suffix: str, data: bytes, most: int) -> tuple[str, list[int]]:
-    """And the numbers of a PDF's pages that have no text. It stops once it has more than `most` characters."""
-    texts, blank, length = [], [], 0
+def read_pages(name: str, data: bytes, most: int, most_pages: int, seconds: float, reuse: bool = False) -> list[Page]:
+    """Of any file that isn't a picture. It may stop once it has more than `most` characters."""
+    suffix = ".pdf" if data[:1024].lstrip()[:5] == b"%PDF-" else PurePath(name).suffix.lower()
+    if suffix in READERS:
+        job = name, suffix, data, most, most_pages
+        pages = run_in_subprocess(f"{__name__}:read_here", *job, doing=f"Reading {name}", seconds=seconds, reuse=reuse)
+    else:
+        pages = [Page(io.StringIO(decode(data, name), newline=None).read(), None)]
+    if not any(page.text.strip() for page in pages):
+        raise InvalidRequest(f"{name} holds no text" + (": it looks like a scan." if suffix == ".pdf" else "."))
+    return list(pages)
+
+
+def read_here(name: str, suffix: str, data: bytes, most: int, most_pages: int) -> list[Page]:
+    texts, length = [], 0
     try:
-        for number, page in enumerate(READERS[suffix](name, data), 1):
-            if text := page.strip():
-                texts.append(text)
-            elif suffix == ".pdf":
-                blank.append(number)
-            if (length := length + len(text)) > most:
+        for text in _pdf(name, data, most_pages) if suffix == ".pdf" else READERS[suffix](name, data):
+            texts.append(text.strip().encode(errors="replace").decode())
+            if (length := length + len(texts[-1])) > most:
                 break
     except InvalidRequest:
         raise
     except Exception:  # a damaged file can fail in any way
         raise InvalidRequest(f"{name} is damaged, has a password, or is not a {suffix} file.") from None
-    return "\n\n".join(texts).encode(errors="replace").decode(), blank
+    if suffix == ".pdf":
+        return [Page(text, number) for number, text in enumerate(texts, 1)]
+    return [Page("\n\n".join(filter(None, texts)), None)]

@@ -1,0 +1,1 @@
+"""Reading documents, and finding the passages in them that match a message."""

@@ -1,0 +1,1 @@
+"""The owner's tools, and the loop that runs the calls that a model makes of them."""
