@@ -31,6 +31,7 @@ def check_this_tile(name, model):
     import chatspace
     from engines.backends.fastcpu.compiling import compile_in_background
     from engines.backends.fastcpu.kernels import tile
+    from engines.backends.fastcpu.packing.rounding import _quantize_rows
 
     assert name == tile.TILE.name
     compiled = compile_in_background(list(tile.MULTIPLY)).result()
@@ -39,6 +40,8 @@ def check_this_tile(name, model):
         for rows, width in [(rows, 64) for rows in range(1, 15)] + [(5, 128), (7, 64 * 5), (tile.FEW_ROWS, 68)]:
             a, w = rng.integers(-peak, peak + 1, (rows, width)), rng.integers(-peak, peak + 1, (64, width))
             a[0], w[0], w[1] = peak, peak, -peak  # where an instruction would saturate
+            if tile.LIMITS_PAIRS and zero:
+                w[:, 1::2] = w[:, 1::2].clip(-128 - w[:, ::2], 128 - w[:, ::2])
             a = abs(a) if dtype == np.uint8 else a
             columns = w.astype(dtype).view(np.int32).T.copy()
             sums, totals = np.full((rows + 1, 64), 7, np.int32), -zero * w.sum(1, dtype=np.int32)
@@ -46,6 +49,9 @@ def check_this_tile(name, model):
             offsets = totals.ctypes.data if zero else 0
             multiply(given.ctypes.data, rows, given.strides[0], columns.ctypes.data, sums.ctypes.data, 0, offsets)
             assert np.array_equal(sums[:rows], a @ w.T) and (sums[rows] == 7).all()
+    rows, rounded = rng.normal(size=(2000, 64)).astype(np.float32), np.empty((2000, 64), np.int8)
+    _quantize_rows(rows, np.ones(64, np.float32), np.empty(64, np.float32), rounded, 1, np.empty(2000, np.float32))
+    assert (abs(rounded.reshape(-1, 2).sum(1)).max() <= 128) == tile.LIMITS_PAIRS
     engine = chatspace.load(model, "fastcpu")
     assert "Paris" in engine.generate("The capital of France is", chatspace.Sampling(temperature=0, max_tokens=3))
 

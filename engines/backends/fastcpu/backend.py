@@ -18,7 +18,7 @@ from .kernels.tile import TILE
 from .packed import packed_folder
 from .runner import Runner
 
-ROW_COST = 0.06 if TILE.lanes == 16 else 0.15
+ROW_COST = 0.06 if TILE.lanes == 16 else 0.1
 """What one more token adds to a step."""
 RECURRENT_ROW_COST = 1.7 * ROW_COST
 """A draft that is right is read twice."""

@@ -9,6 +9,7 @@ from ...sources.source import Source
 from ...system.subprocesses import run_in_subprocess
 from .architectures import family_name
 from .compiling import KERNELS, compile_in_background
+from .kernels.tile import LIMITS_PAIRS
 
 HERE = Path(__file__).parent
 PACKER = digest_of_code(
@@ -38,7 +39,8 @@ def packed_folder(source: Source, report: Report) -> Path:
                 file.unlink()
             (folder / "refused.txt").write_text(str(error), encoding="utf-8")
 
-    folder = cached_folder(f"packed/{digest(source.folder)}", digest(KERNELS, PACKER, stamp(source.paths)), make)
+    version = digest(KERNELS, PACKER, stamp(source.paths))
+    folder = cached_folder(f"packed/{digest(source.folder, LIMITS_PAIRS)}", version, make)
     if (folder / "refused.txt").exists():
         raise UnsupportedModel((folder / "refused.txt").read_text(encoding="utf-8"))
     return folder

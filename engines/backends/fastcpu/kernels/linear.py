@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .records import Constant, Function, Rows, Weights, floats, integers, row_count, share
-from .tile import COLUMNS, FEW_ROWS, LINE, ZERO, fetch, fetch_to_write
+from .tile import COLUMNS, FEW_ROWS, LIMITS_PAIRS, LINE, ZERO, fetch, fetch_to_write
 from .vectors import (
     LANES,
     address_of,
@@ -20,6 +20,7 @@ from .vectors import (
     magnitude,
     multiply_add,
     over_sigmoid,
+    pair_sums,
     splat,
     store,
     sum_of_squares,
@@ -70,6 +71,9 @@ def quantize(x: Any, gains: int, scratch: Any, out: int, size: int, zero: int) -
     for at in range(0, width, 32):
         peak = larger(peak, larger(magnitude(load(scratch, at)), magnitude(load(scratch, at + 16))))
     if size == 1:
+        if LIMITS_PAIRS and not zero:  # it is to be a column
+            for at in range(0, width, LANES):
+                peak = larger(peak, magnitude(pair_sums(load(scratch, at))))
         scale = highest(peak) / np.float32(127)
         inverse, narrow = np.float32(1) / scale, view(out, x.shape, np.int8)
         for at in range(0, width, LANES):

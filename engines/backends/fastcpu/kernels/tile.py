@@ -46,11 +46,9 @@ def _portable_bytes(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
 
 
 def _avx2_bytes(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
-    """`vpmaddubsw` needs one side unsigned, and saturates on a full byte: so the columns' signs move to the row."""
-    a, b = _split(builder, columns, I8), _split(builder, row, I8)
-    sizes = call(builder, "llvm.abs.v32i8", a.type, a, cgutils.false_bit)
-    signed = call(builder, "llvm.x86.avx2.psign.b", a.type, b, a)
-    pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), sizes, signed)
+    """`vpmaddubsw` adds two products in 16 bits, and would saturate but for `Tile.limits_pairs`."""
+    unsigned, signed = _split(builder, row, I8), _split(builder, columns, I8)
+    pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), unsigned, signed)
     return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, pairs.type([1] * 16)))
 
 
@@ -71,6 +69,9 @@ class Tile(NamedTuple):
     """What is added to a row's int8 values, where the instruction wants them unsigned."""
     bytes: Dot
     words: Dot = _portable_words
+    limits_pairs: bool = False
+    """Each two neighbouring bytes of a column add up to at most 128 either way, unless the rows stay below 128.
+    That costs the columns half a bit, and saves a third of the instructions that multiply."""
 
 
 def tile_for(features: str) -> Tile:
@@ -83,7 +84,7 @@ def tile_for(features: str) -> Tile:
                 name, bits // 32, registers, 6, 128, bytes_, _instruction(f"llvm.x86.avx512.vpdpwssd.{bits}", I16)
             )
     if "+avx2" in has:
-        return Tile("AVX2", 8, 8, 4, 0, _avx2_bytes)
+        return Tile("AVX2", 8, 10, 5, 128, _avx2_bytes, limits_pairs=True)
     if "+dotprod" in has:
         return Tile("Arm dot product", 4, 16, 4, 0, _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I8))
     return Tile("portable", 4, 8, 2, 0, _portable_bytes)
@@ -92,7 +93,8 @@ def tile_for(features: str) -> Tile:
 TARGET = cpu_target.target_context.codegen().magic_tuple()
 """The triple, CPU and features that Numba compiles for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override them."""
 TILE = tile_for(TARGET[2])
-ROWS, ZERO = TILE.rows, TILE.zero
+ROWS, ZERO, LIMITS_PAIRS = TILE.rows, TILE.zero, TILE.limits_pairs
+ROWS_IN_ONE_SWEEP = TILE.registers * TILE.lanes // COLUMNS
 FEW_ROWS, STRETCH = 2 * ROWS, 16
 """With few rows, memory sets the pace. They all take a stretch of steps in turn, so that the columns stream by once."""
 LOCALITY = 0 if TARGET[1].startswith("znver") and TILE.lanes == 16 else 2
@@ -174,7 +176,7 @@ def _multiply_with(dot_name: str) -> Callable[..., None]:
         """
         groups, length = (rows + ROWS - 1) // ROWS, row_bytes // 4
         ahead_step = (LINE + groups - 1) // groups
-        stretch = STRETCH if ROWS < rows <= FEW_ROWS else length
+        stretch = STRETCH if ROWS_IN_ONE_SWEEP < rows <= FEW_ROWS else length
         for step in range(0, length, stretch):
             first, steps, here = 0, min(stretch, length - step), columns + step * STEP_BYTES
             for group in range(groups):
