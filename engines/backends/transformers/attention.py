@@ -79,8 +79,9 @@ def _by_token(states: Any) -> Any:
 
 def _gathered(cache: Any, rows: Any, chats: int) -> Any:
     """[chats, heads, keys, head]"""
-    found = cache[rows] if isinstance(rows, slice) else cache.index_select(0, rows)
-    return found.unflatten(0, (chats, -1)).transpose(1, 2)
+    by_head = cache.transpose(0, 1)
+    found = by_head[:, rows] if isinstance(rows, slice) else by_head.index_select(1, rows)
+    return found.unflatten(1, (chats, -1)).transpose(0, 1)
 
 
 def _grouped_attention(queries: Any, keys: Any, values: Any, mask: Any, scale: float | None) -> Any:

@@ -39,8 +39,15 @@ class Pool:
     def tensor(self, name: Hashable, like: Any) -> Any:
         """It is made on first use, with rows like those of `like`."""
         if name not in self.tensors:
-            self.tensors[name] = like.new_empty(self._capacity * self.page_size, *like.shape[1:])
+            self.tensors[name] = self._empty(self._capacity, like)
         return self.tensors[name]
+
+    def _empty(self, pages: int, like: Any) -> Any:
+        if self.page_size == 1:
+            return like.new_empty(pages, *like.shape[1:])
+        # Each head's rows lie together, as attention reads them.
+        _, heads, head = like.shape
+        return like.new_empty(heads, pages * self.page_size, head).transpose(0, 1)
 
     def reserve(self, slot: int, length: int) -> None:
         """Pages follow each other where they can, since they are then read without a copy."""
@@ -77,7 +84,7 @@ class Pool:
         self._free = {page for page in self._free if page < kept}
         for name in self.tensors:
             old = self.tensors[name]
-            new = old.new_empty(capacity * self.page_size, *old.shape[1:])
+            new = self._empty(capacity, old)
             new[: kept * self.page_size] = old[: kept * self.page_size]
             self.tensors[name] = new
         self._free.update(range(kept, capacity))
