@@ -40,7 +40,6 @@ ONLY_FOR = {
     "one-drafted": ("solo",),
     "eight": ("crowd",),
     "fa-drafted": ("solo",),
-    "fa-ngram": ("solo", "rewrite"),
 }
 PEERS = ("transformers-script", "llama-cpp-script")
 

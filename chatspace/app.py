@@ -17,7 +17,7 @@ from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from chatspace.api.routes import build_api
 from chatspace.engines import Engine, InvalidRequest, is_zero_gpu
-from chatspace.hosting.space import PROXIES, check_hardware, on_a_space
+from chatspace.hosting.space import PROXIES, on_a_space
 from chatspace.service import Service
 from chatspace.settings import Settings
 from chatspace.ui.look import Look, Theme
@@ -35,15 +35,14 @@ SECONDS_TO_TELL = 1
 
 
 class App:
-    """Takes the settings by their Python names. `engine` may also be an `Engine`, which stays yours to close, and
-    `tools` may hold functions. `theme` is a Gradio theme."""
+    """Takes the settings by their Python names. `engine` may also be an `Engine`, or a list of them, which
+    stay yours to close, and `tools` may hold functions. `theme` is a Gradio theme."""
 
     def __init__(self, *, theme: Theme | None = None, **settings: Any) -> None:
-        engine = settings.pop("engine") if isinstance(settings.get("engine"), Engine) else None
+        engine = settings.pop("engine") if isinstance(settings.get("engine"), Engine | list | tuple) else None
         self.settings = Settings.read(**settings)
         self.url = ""
         """Where it listens, once it is launched."""
-        check_hardware(self.settings)
         self._look = Look(self.settings, theme)
         self.service = Service(self.settings, engine)
         self._page = Page(self.service, self._look, self.launch)

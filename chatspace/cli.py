@@ -9,19 +9,25 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_origin
 
+from pydantic import BaseModel
+
 from chatspace import __version__
 from chatspace.engines import ChatspaceError, InvalidRequest, flag_for
 from chatspace.settings import PREFIX, ModelSettings, Settings, TerminalSettings, closest
 
 
+class NoSettings(BaseModel):
+    """For a command that runs no model."""
+
+
 def _add_settings(parser: argparse.ArgumentParser, settings: type[ModelSettings]) -> None:
     group = parser.add_argument_group("settings", f"Each can also be set as {PREFIX}<NAME> in the environment.")
     for name, field in settings.model_fields.items():
-        options: dict[str, Any] = {"help": field.description}
+        options: dict[str, Any] = {"help": (meaning := str(field.description).replace("%", "%%"))}
         if field.annotation is bool:
             options["action"] = argparse.BooleanOptionalAction
         elif get_origin(field.annotation) is tuple:
-            options.update(action="append", help=f"{field.description} May be given several times.")
+            options.update(action="append", help=f"{meaning} May be given several times.")
         elif field.default not in (None, ""):
             options["help"] += f" Default: {field.default}."
         group.add_argument(flag_for(name), default=argparse.SUPPRESS, **options)
@@ -52,7 +58,20 @@ def build_parser() -> argparse.ArgumentParser:
     batch = command("batch", "Answer every prompt in a file.", ModelSettings)
     batch.usage = "%(prog)s [settings] IN -o OUT"
     batch.add_argument("input", type=Path, metavar="IN", help="Lines of text, JSON or JSON Lines, CSV, or a workbook.")
-    batch.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="JSON Lines to write or resume.")
+    batch.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="OUT",
+        help="JSON Lines to write or resume, or an .html report.",
+    )
+    summary = "Print the win rates in saved votes."
+    votes = commands.add_parser("votes", help=summary, description=summary, allow_abbrev=False)
+    votes.add_argument("source", metavar="FILE_OR_DATASET", help="Where --arena or --feedback saved them.")
+    votes.add_argument("--export", type=Path, metavar="OUT", help="Write prompt, chosen and rejected as JSON Lines.")
+    votes.add_argument("--sighted", action="store_true", help="Also count choices made in Compare, which isn't blind.")
+    votes.set_defaults(settings=NoSettings)
     deploy = command("deploy", "Create or update a Hugging Face Space.", Settings)
     deploy.usage = "%(prog)s [settings] USER/SPACE"
     deploy.add_argument("space", metavar="USER/SPACE")
@@ -64,6 +83,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--include", action="append", default=[], type=Path, metavar="PATH", help="Also send this file or folder."
     )
     deploy.add_argument("--requirement", action="append", default=[], metavar="SPEC", help="Also install this package.")
+    deploy.add_argument("--model-repo", metavar="USER/NAME", help="Upload a local full model to this private repo.")
     deploy.add_argument("--no-trial", action="store_true", help="Don't try your own engine here before sending it.")
     deploy.add_argument("--force", action="store_true", help="Overwrite a Space that chatspace didn't make.")
     deploy.add_argument("--dry-run", type=Path, metavar="DIR", help="Write the Space's files here, and send nothing.")
@@ -114,6 +134,10 @@ def settings_from(flags: Sequence[str]) -> dict[str, Any]:
 def main(arguments: Sequence[str] | None = None) -> None:
     with errors_as_exit():
         args, flags = _parse(arguments)
+        if args.command == "votes":
+            from chatspace.commands.votes import run_votes
+
+            return run_votes(args.source, args.export, args.sighted)
         settings = args.settings.read(**flags)
         if args.command == "serve":
             from chatspace.app import App

@@ -1,4 +1,4 @@
-"""The one way from the page and the API to the engine."""
+"""The one way from the page and the API to the models."""
 
 import contextlib
 import ipaddress
@@ -17,11 +17,12 @@ from chatspace.engines import (
     Conversation,
     Engine,
     EngineError,
-    EngineOptions,
     InvalidRequest,
+    Job,
+    Listed,
     LoadError,
     NotReady,
-    Prompt,
+    Registry,
     Reply,
     Report,
     Sampling,
@@ -29,8 +30,8 @@ from chatspace.engines import (
     adopt_engine,
     as_conversation,
     digest,
-    open_engine,
 )
+from chatspace.hosting.space import check_hardware
 from chatspace.memory_budget import MemoryBudget
 from chatspace.metrics import Metrics
 from chatspace.settings import Settings
@@ -40,6 +41,9 @@ from chatspace.tools.toolbox import Toolbox
 log = logging.getLogger("chatspace")
 
 CLOSING = "The server is shutting down. Try again shortly."
+NO_RIVAL = "--arena needs two models or more: give --model again, or a training run's folder."
+
+Opener = Callable[[Sequence[Listed], Sampling, Report, float | None], Registry]
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,9 @@ class _Open:
 
 
 class Service:
-    """Holds the engine, loads it, and applies the server's limits to every request."""
+    """Holds the models, loads them, and applies the server's limits to every request."""
 
-    def __init__(self, settings: Settings, engine: Engine | None = None) -> None:
+    def __init__(self, settings: Settings, engines: Engine | Sequence[Engine] | None = None) -> None:
         self.settings = settings
         self.status = "Starting"
         self.failure: ChatspaceError | None = None
@@ -69,8 +73,13 @@ class Service:
         """Whoever launched it waits, and will raise `failure`. Otherwise that is logged."""
         self.metrics = Metrics()
         self.memory = MemoryBudget()
-        self._owns_engine = engine is None
-        self._engine = engine and adopt_engine(engine, settings.engine_options(), settings.sampling_defaults())
+        self.listed = settings.models()
+        for listed in self.listed:
+            check_hardware(listed.options)
+        self._owns_models = engines is None
+        self._models = None if engines is None else self._adopted([engines] if isinstance(engines, Engine) else engines)
+        if settings.arena and len(self.names) < 2:
+            raise InvalidRequest(NO_RIVAL)
         self.documents = Documents(settings.documents) if settings.documents else None
         self.toolbox = Toolbox.of(settings)
         self._open: set[_Open] = set()
@@ -78,19 +87,37 @@ class Service:
         self.metrics.queued.set_function(lambda: sum(bool(one.reply.queue_position) for one in self._open))
         self.metrics.running.set_function(lambda: sum(not one.reply.queue_position for one in self._open))
 
+    def _adopted(self, engines: Sequence[Engine]) -> Registry:
+        if len(self.listed) > 1 or not engines or not all(isinstance(engine, Engine) for engine in engines):
+            raise InvalidRequest("Give either models by name in model=, or a list of loaded engines in engine=.")
+        options, defaults = self.listed[0].options, self.settings.sampling_defaults()
+        return Registry([adopt_engine(engine, options, defaults) for engine in engines])
+
     @property
     def ready(self) -> bool:
-        return self._engine is not None and not self.closing
+        return self._models is not None and not self.closing
+
+    @property
+    def names(self) -> list[str]:
+        """Of the models, also before they are ready."""
+        return self._models.names if self._models else [listed.name for listed in self.listed]
+
+    @property
+    def default(self) -> str:
+        return self._models.default if self._models else next(one.name for one in self.listed if one.is_default)
 
     @property
     def takes_pictures(self) -> bool:
-        return self.ready and "images" in self.engine.supports and not self.settings.lock
+        """Some model can see, or may turn out to."""
+        if not self.ready or self.settings.lock:
+            return False
+        return any(engine is None or "images" in engine.supports for engine in map(self.models.known, self.names))
 
     def check_takes_pictures(self) -> None:
         """Before any work is spent on one."""
         if self.settings.lock:
             raise InvalidRequest("This demo doesn't take pictures.", "messages")
-        if "images" not in self.engine.supports:
+        if not self.takes_pictures:
             raise InvalidRequest(self.engine.why_no_pictures, "messages")
 
     @property
@@ -98,17 +125,28 @@ class Service:
         return len(self._open)
 
     @property
-    def engine(self) -> Engine:
+    def models(self) -> Registry:
         if self.failure:
             raise NotReady(self.status)
-        if self._engine is None or self.closing:
+        if self._models is None or self.closing:
             raise NotReady(CLOSING if self.closing else f"The model isn't ready yet. {self.status}.")
-        return self._engine
+        return self._models
 
-    def load(self, opener: Callable[[EngineOptions, Sampling, Report], Engine] = open_engine) -> None:
-        """Sets `failure` instead of raising."""
+    @property
+    def engine(self) -> Engine:
+        """The default model's."""
+        return self.models.get()
+
+    def known_engine(self, name: str) -> Engine | None:
+        """For what a model can do. The default stands in for one that has never been loaded."""
+        return (self.models.known(name) or self.engine) if self.ready else None
+
+    def load(self, opener: Opener = Registry.open) -> None:
+        """The default model, that is. Sets `failure` instead of raising."""
         try:
-            self._engine = opener(self.settings.engine_options(), self.settings.sampling_defaults(), self._report)
+            models = opener(self.listed, self.settings.sampling_defaults(), self._report, self.settings.model_memory)
+            models.get()
+            self._models = models
         except ChatspaceError as error:
             self.failure = error
         except Exception as error:
@@ -120,7 +158,7 @@ class Service:
                 log.error("%s", self.failure)
 
     def load_in_background(self) -> None:
-        if self._engine is None:
+        if self._models is None:
             threading.Thread(target=self.load, name="chatspace-load", daemon=True).start()
 
     def _report(self, status: str) -> None:
@@ -132,8 +170,8 @@ class Service:
         self.closing = True
         if not self.failure:
             self.status = "Shutting down"
-        if self._engine and self._owns_engine:
-            self._engine.close()
+        if self._models and self._owns_models:
+            self._models.close()
         self.toolbox.close()
 
     @staticmethod
@@ -145,9 +183,9 @@ class Service:
             address = str(ip.ipv4_mapped or ipaddress.IPv6Network((ip, 64), strict=False))
         return Visitor(address, digest(keys), anonymous)
 
-    def check(self, prompt: Prompt, sampling: Sampling) -> None:
+    def check(self, job: Job) -> None:
         """Refuse what is over a limit, or what the engine would silently ignore."""
-        engine = self.engine
+        engine, prompt, sampling = job
         limits.check(prompt, sampling.over(engine.defaults))
         asked = {name: name for name, value in sampling.given().items() if value != getattr(engine.defaults, name)}
         if not (chat := as_conversation(prompt)):
@@ -173,44 +211,40 @@ class Service:
         self._open.add(entry := _Open(visitor))
         return entry
 
-    def stream(self, prompt: Prompt, sampling: Sampling, visitor: Visitor, pace: Pace) -> AsyncGenerator[Reply, None]:
-        """The engine's replies to a request that has passed `check`. Close it to cancel the work."""
-        return self.streams([(prompt, sampling)], visitor, pace)[0]
+    def stream(self, job: Job, visitor: Visitor, pace: Pace) -> AsyncGenerator[Reply, None]:
+        """The replies to a job that has passed `check`. Close it to cancel the work."""
+        return self.streams([job], visitor, pace)[0]
 
-    def streams(
-        self, requests: Sequence[tuple[Prompt, Sampling]], visitor: Visitor, pace: Pace
-    ) -> list[AsyncGenerator[Reply, None]]:
-        """`stream` for requests that start together and are cancelled together."""
+    def streams(self, jobs: Sequence[Job], visitor: Visitor, pace: Pace) -> list[AsyncGenerator[Reply, None]]:
+        """`stream` for jobs that start together and are cancelled together."""
+        clamped = [job._replace(sampling=limits.clamped(job.sampling, job.engine.defaults)) for job in jobs]
+        streams = jobs[0].engine.astreams(clamped, visitor=visitor, rest=lambda: self.rest(pace))
+        return [self._counted(replies, visitor) for replies in streams]
 
-        def rest() -> float:
-            return max(1 / pace.alone, min(len(self._open) / pace.shared, 2))
+    def rest(self, pace: Pace) -> float:
+        """The seconds that a stream should now leave between updates."""
+        return max(1 / pace.alone, min(len(self._open) / pace.shared, 2))
 
-        engine = self.engine
-        clamped = [(prompt, limits.clamped(sampling, engine.defaults)) for prompt, sampling in requests]
-        return [self._counted(replies, visitor) for replies in engine.astreams(clamped, visitor=visitor, rest=rest)]
-
-    def with_tools(self, prompt: Prompt) -> Prompt:
+    def with_tools(self, job: Job) -> Job:
         """What the model is first given in one of `turns`."""
-        return (
-            self.toolbox.offered(prompt, self.engine) if self.toolbox and isinstance(prompt, Conversation) else prompt
-        )
+        if self.toolbox and isinstance(job.prompt, Conversation):
+            return job._replace(prompt=self.toolbox.offered(job.prompt, job.engine))
+        return job
 
-    def turns(
-        self, requests: Sequence[tuple[Prompt, Sampling]], visitor: Visitor, pace: Pace
-    ) -> list[AsyncGenerator[Reply, None]]:
+    def turns(self, jobs: Sequence[Job], visitor: Visitor, pace: Pace) -> list[AsyncGenerator[Reply, None]]:
         """`streams` for a person's chat, in which the model may call the owner's tools."""
 
-        def turn(prompt: Prompt, sampling: Sampling, first: AsyncGenerator[Reply, None]) -> AsyncGenerator[Reply, None]:
+        def turn(job: Job, first: AsyncGenerator[Reply, None]) -> AsyncGenerator[Reply, None]:
             def write(chat: Conversation) -> AsyncGenerator[Reply, None]:
-                self.check(chat, sampling)
-                return self.stream(chat, sampling, visitor, pace)
+                self.check(next_round := job._replace(prompt=chat))
+                return self.stream(next_round, visitor, pace)
 
-            if not (self.toolbox and isinstance(prompt, Conversation)):
+            if not (self.toolbox and isinstance(job.prompt, Conversation)):
                 return first
-            return ToolLoop(self.toolbox, self.engine, prompt).areplies(first, write)
+            return ToolLoop(self.toolbox, job.engine, job.prompt).areplies(first, write)
 
-        firsts = self.streams([(self.with_tools(prompt), sampling) for prompt, sampling in requests], visitor, pace)
-        return [turn(*request, first) for request, first in zip(requests, firsts, strict=True)]
+        firsts = self.streams(list(map(self.with_tools, jobs)), visitor, pace)
+        return [turn(job, first) for job, first in zip(jobs, firsts, strict=True)]
 
     async def _counted(self, replies: AsyncGenerator[Reply, None], visitor: Visitor) -> AsyncGenerator[Reply, None]:
         entry, outcome = self._admit(visitor), "cancelled"

@@ -8,19 +8,39 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self, get_origin
+from typing import Annotated, Any, Self, get_origin
 
 from pydantic import BaseModel, Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from chatspace import limits
-from chatspace.engines import BASE_URL_KEY, EngineOptions, InvalidRequest, Sampling, SamplingDefaults, flag_for
+from chatspace.engines import (
+    BASE_URL_KEY,
+    DEFAULT_MODEL,
+    InvalidRequest,
+    Listed,
+    Sampling,
+    SamplingDefaults,
+    SharedOptions,
+    flag_for,
+    list_models,
+)
 
 PREFIX = "CHATSPACE_"
 
 
-class ModelSettings(BaseSettings, SamplingDefaults, EngineOptions):
-    """What every command needs: a model, and how to sample from it."""
+class ModelNames(BaseModel):
+    model: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
+        default=(),
+        description=f"A Hub id, id:QUANT, id/file.gguf, a local folder or file, or a training run. Default: {DEFAULT_MODEL}.",
+    )
+    model_memory: int | None = Field(
+        default=None, ge=1, description="Megabytes for the weights of several models. Default: 60% of what is free."
+    )
+
+
+class ModelSettings(BaseSettings, SamplingDefaults, SharedOptions, ModelNames):
+    """What every command needs: models, and how to sample from them."""
 
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, enable_decoding=False)
 
@@ -39,6 +59,9 @@ class ModelSettings(BaseSettings, SamplingDefaults, EngineOptions):
     @classmethod
     def _lists_in_variables(cls, value: Any, info: ValidationInfo) -> Any:
         """A variable holds a JSON list, or else the one item."""
+        if info.field_name == "model" and not isinstance(value, str):
+            paths = value if isinstance(value, list | tuple) else [value]
+            return [os.fspath(path) if isinstance(path, os.PathLike) else path for path in paths]
         if not isinstance(value, str) or get_origin(cls.model_fields[str(info.field_name)].annotation) is not tuple:
             return value
         with contextlib.suppress(ValueError):
@@ -48,8 +71,9 @@ class ModelSettings(BaseSettings, SamplingDefaults, EngineOptions):
             raise ValueError('a list must be JSON, with double quotes, as in ["a", "b"]')
         return [value]
 
-    def engine_options(self) -> EngineOptions:
-        return EngineOptions(**self.model_dump(include=set(EngineOptions.model_fields), exclude_unset=True))
+    def models(self) -> list[Listed]:
+        """With each training run's base and checkpoints."""
+        return list_models(self.model, self.model_dump(include=set(SharedOptions.model_fields), exclude_unset=True))
 
     def sampling_defaults(self) -> Sampling:
         return Sampling(**self.model_dump(include=set(SamplingDefaults.model_fields), exclude_unset=True))
@@ -79,6 +103,7 @@ class PageSettings(BaseModel):
         default=False, description="Fix the system prompt and sampling; turn off the other modes, attachments and /v1."
     )
     feedback: str | None = Field(default=None, description="Save rated chats to this file or private Hub dataset.")
+    arena: bool = Field(default=False, description="Answer each message with two unnamed models, and ask for a vote.")
 
     @field_validator("logo", mode="before")
     @classmethod

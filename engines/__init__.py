@@ -1,6 +1,7 @@
 """Prompt in, text out: the `Engine` contract and the engines that keep it. These are the names that chatspace uses."""
 
-from .contract import HEARTBEAT_SECONDS, Conversation, Engine, Prompt, Rendered, Visitor, as_conversation
+from .catalog import Listed, list_models
+from .contract import FACTS, HEARTBEAT_SECONDS, Conversation, Engine, Job, Prompt, Rendered, Visitor, as_conversation
 from .errors import (
     Busy,
     ChatspaceError,
@@ -12,9 +13,9 @@ from .errors import (
     NotReady,
     TooLarge,
 )
-from .loading import adopt_engine, estimate_model, load, open_engine
+from .loading import adopt_engine, estimate_model, load, local_source, open_engine
 from .messages import Message, count_pictures, read_message, read_messages, with_system
-from .options import BASE_URL_KEY, DEFAULT_CONTEXT, EngineOptions, Report, flag_for
+from .options import BASE_URL_KEY, DEFAULT_CONTEXT, DEFAULT_MODEL, EngineOptions, Report, SharedOptions, flag_for
 from .parsing.forms import opening_of
 from .parsing.parser import Parsed, parts_of
 from .parts import Image, Part, Reasoning, Text, ToolCall, ToolResult
@@ -32,10 +33,11 @@ from .pictures import (
     read_picture_file,
 )
 from .prompting.reshaping import alternating, with_tools_for
+from .registry import Registry
 from .reply import Reply, TokenLogprob
 from .sampling import LONGEST_REPLY, Sampling, SamplingDefaults, schema_format
 from .sources.disk_cache import cached_folder, digest, digest_of_code, writable_folder
-from .sources.names import REPO_NAME, short_name, split_name
+from .sources.names import REPO_NAME, is_path, short_name, split_name
 from .system.machine import has_gpu_driver, is_zero_gpu
 from .system.subprocesses import limit_cpu_time, run_in_subprocess
 from .text_files import PROMPTS, decode, read_bytes, read_text, read_toml, typed_path
@@ -44,6 +46,8 @@ from .wrapper import Wrapper
 __all__ = [
     "BASE_URL_KEY",
     "DEFAULT_CONTEXT",
+    "DEFAULT_MODEL",
+    "FACTS",
     "HEARTBEAT_SECONDS",
     "LONGEST_REPLY",
     "PICTURES_PER_CHAT",
@@ -60,6 +64,8 @@ __all__ = [
     "EngineOptions",
     "Image",
     "InvalidRequest",
+    "Job",
+    "Listed",
     "LoadError",
     "Message",
     "NotFound",
@@ -69,11 +75,13 @@ __all__ = [
     "PictureSource",
     "Prompt",
     "Reasoning",
+    "Registry",
     "Rendered",
     "Reply",
     "Report",
     "Sampling",
     "SamplingDefaults",
+    "SharedOptions",
     "Text",
     "TokenLogprob",
     "TooLarge",
@@ -93,11 +101,14 @@ __all__ = [
     "estimate_model",
     "flag_for",
     "has_gpu_driver",
+    "is_path",
     "is_picture",
     "is_url",
     "is_zero_gpu",
     "limit_cpu_time",
+    "list_models",
     "load",
+    "local_source",
     "open_engine",
     "open_picture",
     "opening_of",

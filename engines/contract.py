@@ -27,6 +27,12 @@ ABILITIES = ("completion", "token_ids", "continue", "tools", "tool_choice", "thi
 """An engine may take text to continue, token ids, a reply to go on with, tools, the demand to call one, the
 template option `enable_thinking` and pictures, and may show its prompts."""
 
+FACTS = (
+    *("name", "model", "revision", "base_model", "precision", "context", "defaults", "system_prompt"),
+    *("open_defaults", "supports", "thinks_by_default", "end_tokens", "why_no_pictures"),
+)
+"""The attributes that an engine takes over from the one that it stands for."""
+
 HEARTBEAT_SECONDS = 0.25
 """A stream that is waiting still yields this often, so that it can always be closed."""
 
@@ -143,6 +149,14 @@ class Rendered(NamedTuple):
     """Stop strings that its prompt format adds."""
 
 
+class Job(NamedTuple):
+    """One reply to write."""
+
+    engine: "Engine"
+    prompt: Prompt
+    sampling: Sampling
+
+
 class _CumulativeParser:
     """Parses what each of a plug-in's texts adds to the one before. A text that was rewritten is parsed afresh."""
 
@@ -169,6 +183,10 @@ class Engine(ABC):
     name: str = "custom"
     model: str = ""
     revision: str | None = None
+    base_model: str | None = None
+    """The model that it is a fine-tune of, where that is known."""
+    weight_bytes: int = 0
+    """The memory that closing it would free, apart from caches."""
     precision: str = ""
     context: int | None = None
     """The most tokens that a prompt and its reply may take together, where that is known."""
@@ -267,10 +285,10 @@ class Engine(ABC):
             pumped.cancel()
 
     def astreams(
-        self, requests: Sequence[tuple[Prompt, Sampling]], *, visitor: Visitor, rest: Callable[[], float]
+        self, jobs: Sequence[Job], *, visitor: Visitor, rest: Callable[[], float]
     ) -> list[AsyncGenerator[Reply, None]]:
-        """`astream` for requests that start together and are cancelled together, as Compare's two sides are."""
-        return [self.astream(prompt, sampling, visitor=visitor, rest=rest) for prompt, sampling in requests]
+        """`astream` for jobs that start and are cancelled together, as Compare's sides are. The first is this engine's."""
+        return [engine.astream(prompt, sampling, visitor=visitor, rest=rest) for engine, prompt, sampling in jobs]
 
     def generate(self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None) -> Reply:
         """The finished reply."""

@@ -5,20 +5,23 @@ import importlib.util
 import inspect
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import ValidationError
 
+from .catalog import list_models
 from .contract import ABILITIES, Engine
 from .errors import InvalidRequest, LoadError, UnsupportedModel
 from .options import EngineOptions, Report, flag_for
 from .sampling import Sampling, SamplingDefaults
 from .system import machine
+from .system.turns import Turns
 
 if TYPE_CHECKING:
+    from .runtime.local_engine import LocalEngine
     from .sources.hub import Estimate
     from .sources.source import Source
 
@@ -39,10 +42,30 @@ LOCAL = {
 }
 ONLY_TRANSFORMERS = ("quantize", "precision", "compile", "trust_remote_code")
 EVERY_ENGINE = ("model", "engine", "system_prompt")
+TAKE_ADAPTERS = ("fastcpu", "transformers")
+ONLY_FOR_PROMPTS = {"model", "revision", "base_model", "prompt_format", "system_prompt"}
+"""Models that differ only in these can run on the same weights, if they have the same files."""
+
+
+class Host:
+    """Where a local model's weights are kept. This one gives each model its own; a registry's shares them."""
+
+    shares = False
+    turns: Turns | None = None
+
+    def weights(self, key: Hashable, size: int, start: Callable[[], "LocalEngine"]) -> "LocalEngine":
+        return start()
+
+    def let_go(self, engine: Engine) -> None:
+        """Of weights that turned out to be no use."""
+        engine.close()
 
 
 def load(model: str | Path | None = None, engine: str = "auto", **options: Any) -> Engine:
-    """Fetch and start a model. `options` are the command line's flags: `context=4096`, `temperature=0.2`."""
+    """Fetch and start a model. `options` are the command line's flags: `context=4096`, `temperature=0.2`.
+
+    Of a training run's folder, it starts the newest checkpoint.
+    """
     defaults = Sampling(**{name: options.pop(name, None) for name in SamplingDefaults.model_fields})
     if model is not None:
         options["model"] = str(model)
@@ -50,11 +73,13 @@ def load(model: str | Path | None = None, engine: str = "auto", **options: Any) 
         checked = EngineOptions(engine=engine, **options)
     except ValidationError as error:
         raise InvalidRequest.from_validation(error) from None
-    return open_engine(checked, defaults, log.info)
+    shared = checked.model_dump(exclude={"model"}, exclude_unset=True)
+    listed = list_models([] if model is None else [checked.model], shared)
+    return open_engine(listed[-1].options, defaults, log.info)
 
 
-def open_engine(options: EngineOptions, defaults: Sampling, report: Report) -> Engine:
-    if options.engine == "openai" or (options.engine == "auto" and options.base_url):
+def open_engine(options: EngineOptions, defaults: Sampling, report: Report, host: Host | None = None) -> Engine:
+    if not (options.is_local or options.plug_in):
         from .backends.remote.engine import RemoteEngine
 
         _refuse(options, "openai", allowed=("base_url",))
@@ -64,7 +89,7 @@ def open_engine(options: EngineOptions, defaults: Sampling, report: Report) -> E
         engine = _open_plug_in(options, *options.plug_in)
         report(f"Engine: {options.engine}, as asked")
     elif options.engine in ("auto", *LOCAL):
-        engine = _open_local(options, report)
+        engine = _open_local(options, report, host or Host())
     else:
         raise LoadError(f"There is no engine {options.engine}: use auto, {', '.join(LOCAL)}, openai or module:Class.")
     return _with_defaults(engine, options, defaults)
@@ -145,10 +170,8 @@ def _backend(name: str, options: EngineOptions) -> Callable[..., Any]:
     return lambda *args: getattr(importlib.import_module(module, __package__), backend)(*args)
 
 
-def _open_local(options: EngineOptions, report: Report) -> Engine:
-    from .runtime.local_engine import LocalEngine
-    from .siblings import open_sibling
-    from .sources.adapters import with_adapter_merged
+def _open_local(options: EngineOptions, report: Report, host: Host) -> Engine:
+    from .sources.adapters import fetch_base, merged
     from .sources.hub import fetch, with_tokenizer
 
     if not options.drafts and (options.draft_model or "none").lower() != "none":
@@ -156,7 +179,60 @@ def _open_local(options: EngineOptions, report: Report) -> Engine:
     if options.engine != "auto":
         _backend(options.engine, options)  # refuse before a long download, not after
     source = fetch(options.model, options.revision, options, report)
-    source = (with_adapter_merged if source.is_adapter else with_tokenizer)(source, options, report)
+    if not source.is_adapter:
+        source = with_tokenizer(source, options, report)
+    else:
+        base = fetch_base(source, options, report)
+        if engine := _open_live(source, base, options, report, host):
+            return engine
+        source = merged(source, base, options, report)
+    weights = _weights(source, options, report, host)
+    return weights.variant(options, source) if host.shares else weights
+
+
+def _open_live(adapter: "Source", base: "Source", options: EngineOptions, report: Report, host: Host) -> Engine | None:
+    """The adapter on its base's own weights, or `None` if it has to be merged."""
+    from .sources.lora import Lora
+
+    if _candidates(options, base)[0][0] not in TAKE_ADAPTERS or options.compile or not base.tokenizer:
+        return None
+    weights = None
+    try:
+        lora = Lora(adapter)
+        weights = _weights(base, options, report, host)
+        engine = weights.with_adapter(options, adapter, lora)
+    except LoadError as error:
+        if weights:
+            host.let_go(weights)
+        if not isinstance(error, UnsupportedModel):
+            raise
+        report(f"{adapter.name} can't share its base's weights, since {error}")
+        return None
+    report(f"Adapter: {adapter.name}, on the weights of {base.name}")
+    return engine
+
+
+def _weights(source: "Source", options: EngineOptions, report: Report, host: Host) -> "LocalEngine":
+    key = source.folder.resolve(), source.files, options.model_dump_json(exclude=ONLY_FOR_PROMPTS)
+    return host.weights(key, _likely_bytes(source, options), lambda: _start(source, options, report, host.turns))
+
+
+def _likely_bytes(source: "Source", options: EngineOptions) -> int:
+    """In memory, before it has been loaded."""
+    config, engine = source.read_json("config.json"), _candidates(options, source)[0][0]
+    if engine not in TAKE_ADAPTERS or "quantization_config" in config:
+        return source.weight_bytes
+    parameters = source.weight_bytes // (4 if "32" in str(config.get("dtype") or config.get("torch_dtype")) else 2)
+    if engine == "fastcpu" or options.quantize:
+        return parameters
+    in_32_bits = options.precision == "float32" if options.precision else not machine.has_gpu()
+    return parameters * (4 if in_32_bits else 2)
+
+
+def _start(source: "Source", options: EngineOptions, report: Report, turns: Turns | None) -> "LocalEngine":
+    from .runtime.local_engine import LocalEngine
+    from .siblings import open_sibling
+
     candidates, passed_over = _candidates(options, source), ""
 
     def build_with_sibling(name: str, build: Callable[..., Any]) -> Any:
@@ -171,7 +247,7 @@ def _open_local(options: EngineOptions, report: Report) -> Engine:
             has = "is a GGUF file, which only llama-cpp runs" if source.gguf else "has no GGUF file for llama-cpp"
             raise LoadError(f"{options.model} {has}: use --engine auto.")
         try:
-            engine = LocalEngine(name, build, options, source=source, inline=machine.is_zero_gpu())
+            engine = LocalEngine(name, build, options, source=source, inline=machine.is_zero_gpu(), turns=turns)
             break
         except UnsupportedModel as error:
             passed_over = f"since {error}"
@@ -179,6 +255,13 @@ def _open_local(options: EngineOptions, report: Report) -> Engine:
                 raise UnsupportedModel(f"{error}: try --engine transformers.") from None
     report(f"Engine: {name} ({engine.precision}, {engine.context:,} tokens of context), {reason}")
     return engine
+
+
+def local_source(options: EngineOptions) -> "Source":
+    """The files of a model that lies on this disk."""
+    from .sources.hub import fetch
+
+    return fetch(options.model, None, options, log.info)
 
 
 def estimate_model(options: EngineOptions, token: str | bool) -> "Estimate":

@@ -10,6 +10,7 @@ from .errors import LoadError
 Report = Callable[[str], None]
 """Takes one line on what loading is doing now."""
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CONTEXT = 8192
 BASE_URL_KEY = "CHATSPACE_BASE_URL_KEY"
 """Holds the key for `base_url`. It is no flag, since flags show in the list of processes."""
@@ -19,14 +20,11 @@ def flag_for(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
-class EngineOptions(BaseModel):
+class SharedOptions(BaseModel):
+    """Those that several models can have in common."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    model: str = Field(
-        default="HuggingFaceTB/SmolLM2-360M-Instruct",
-        min_length=1,
-        description="A Hub id, id:QUANT, id/file.gguf, or a local folder or file.",
-    )
     revision: str | None = Field(default=None, description="A branch, tag or commit of the model.")
     engine: str = Field(
         default="auto", description="auto, fastcpu, transformers, llama-cpp, mlx, openai, or module:Class."
@@ -62,6 +60,15 @@ class EngineOptions(BaseModel):
         """The module and the class, for an engine of the owner's own."""
         module, colon, name = self.engine.partition(":")
         return (module.removesuffix(".py"), name) if colon else None
+
+    @property
+    def is_local(self) -> bool:
+        """One of our own engines is to run the model, from its files."""
+        return not (self.plug_in or self.engine == "openai" or (self.engine == "auto" and self.base_url))
+
+
+class EngineOptions(SharedOptions):
+    model: str = Field(default=DEFAULT_MODEL, min_length=1)
 
     def context_for(self, longest: int | None) -> int:
         """The context to run with, for a model that was made for at most `longest` tokens."""

@@ -60,6 +60,8 @@ class Reply(str):
     first_token_seconds: float = 0.0
     seconds: float = 0.0
     logprobs: Sequence[TokenLogprob] = ()
+    prompt_logprobs: Sequence[TokenLogprob] = ()
+    """Of the prompt's last tokens, once all are known. A prompt's very first token has NaN."""
     opening: str = ""
     """A reasoning marker, such as `<think>`, that the template wrote itself, so that the text starts inside it."""
     waiting_for: str = ""

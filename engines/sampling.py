@@ -1,8 +1,8 @@
 """The settings of one request that decide how its tokens are picked and where it ends."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from .errors import InvalidRequest
 
@@ -51,9 +51,11 @@ class SamplingDefaults(BaseModel):
 class Sampling(SamplingDefaults):
     """How to sample. A field that is left out, or `None`, takes the engine's default."""
 
+    max_tokens: int = Field(default=SamplingDefaults().max_tokens, ge=0, description="The longest reply, in tokens.")
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
+    prompt_logprobs: int = Field(default=0, ge=0, description="How many of the prompt's last tokens to score.")
     response_format: dict[str, Any] | None = Field(default=None, description="As in OpenAI's API.")
 
     def __init__(self, /, **fields: Any) -> None:
@@ -61,6 +63,12 @@ class Sampling(SamplingDefaults):
             super().__init__(**{name: value for name, value in fields.items() if value is not None})
         except ValidationError as error:
             raise InvalidRequest.from_validation(error) from None
+
+    @model_validator(mode="after")
+    def _asks_for_something(self) -> Self:
+        if not (self.max_tokens or self.prompt_logprobs):
+            raise InvalidRequest("max_tokens: it must be at least 1, unless the prompt is to be scored.", "max_tokens")
+        return self
 
     @field_validator("response_format")
     @classmethod

@@ -4,15 +4,10 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 
-from .contract import Engine, Prompt, Rendered, Visitor, as_conversation
+from .contract import FACTS, Engine, Prompt, Rendered, Visitor, as_conversation
 from .messages import Message, read_messages
 from .reply import Reply
 from .sampling import Sampling
-
-FROM_THE_INNER_ENGINE = (
-    *("name", "model", "revision", "precision", "context", "defaults", "system_prompt", "open_defaults"),
-    *("supports", "thinks_by_default", "end_tokens", "why_no_pictures"),
-)
 
 
 class Wrapper(Engine):
@@ -20,7 +15,7 @@ class Wrapper(Engine):
 
     def __init__(self, inner: Engine) -> None:
         self.inner = inner
-        for name in FROM_THE_INNER_ENGINE:
+        for name in FACTS:
             setattr(self, name, getattr(inner, name))
 
     def before(self, messages: list[Message]) -> list[Message]:

@@ -87,9 +87,9 @@ class HashBackend(SnapshotBackend):
         self.threads.add(threading.get_ident())
         assert len({feed.slot for feed in feeds}) == len(feeds)
         rows = []
-        for slot, tokens, wanted, _ in feeds:
+        for slot, tokens, wanted, _, adapter in feeds:
             content = self.slots.setdefault(slot, [])
-            content += tokens
+            content += [token + adapter.layers for token in tokens] if adapter else tokens
             assert tokens and len(content) <= self.context and slot < self.max_slots
             rows += [self.logits(content[: len(content) - back]) for back in reversed(range(wanted))]
         self.peak_memory = max(self.peak_memory, sum(map(len, self.slots.values())))
@@ -208,6 +208,20 @@ class Seer(Engine):
             yield Reply(picture_progress=0.5)
         ending = "length" if last.text == "cut" else "stop"
         yield Reply(text, prompt_tokens=len(text), completion_tokens=1, finish_reason=ending)
+
+
+class Named(Engine):
+    """It answers with its own name backwards. After "say", it repeats the rest, with its name in place of NAME."""
+
+    name = "named"
+
+    def __init__(self, model):
+        self.model = model
+
+    def stream(self, prompt, sampling=None, *, visitor=None):
+        asked = as_conversation(prompt).messages[-1].text
+        text = asked[4:].replace("NAME", self.model) if asked.startswith("say ") else self.model[::-1]
+        yield Reply(f"<think>secret thought</think>{text}", completion_tokens=4242, seconds=1, finish_reason="stop")
 
 
 def seeded(seed=1, **fields):

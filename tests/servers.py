@@ -16,7 +16,8 @@ def serving_app(engine=None, **settings):
         yield app
     finally:
         app.stop()
-        engine.close()
+        for one in engine if isinstance(engine, list) else [engine]:
+            one.close()
 
 
 def idle(app):

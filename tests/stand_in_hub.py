@@ -72,7 +72,9 @@ class Hub:
                 return self._create(json.loads(body), request)
             case ["api", _, owner, name, *rest] if f"{owner}/{name}" in self.repos:
                 return self._about(f"{owner}/{name}", request.method, rest, body)
-            case [owner, name, "resolve", _, *path] if f"{owner}/{name}" in self.repos:
+            case [owner, name, "resolve", _, *path] | ["datasets", owner, name, "resolve", _, *path] if (
+                f"{owner}/{name}" in self.repos
+            ):
                 return self._download(self.repos[f"{owner}/{name}"], "/".join(path), request)
         return _error(404, "RepoNotFound")
 
@@ -80,9 +82,10 @@ class Hub:
         name, hardware = f"{asked['organization']}/{asked['name']}", asked.get("hardware", "cpu-basic")
         if self.free_account and hardware != "zero-a10g":
             return _error(402, "Payment required")
+        kind = f"{asked['type']}s/" if asked.get("type") not in (None, "model") else ""
         status = 409 if name in self.repos else 200
         self.repos.setdefault(name, Repo({}, private=asked.get("visibility") == "private", hardware=hardware))
-        return JSONResponse({"url": f"{request.base_url}{asked['type']}s/{name}"}, status)
+        return JSONResponse({"url": f"{request.base_url}{kind}{name}"}, status)
 
     def _download(self, repo, path, request):
         if repo.gated and request.headers.get("authorization") != "Bearer hf_good":

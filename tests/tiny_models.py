@@ -68,6 +68,23 @@ def tiny_model(folder, kind="llama", *, shard=None, tokenizer_from=None, **field
     )
 
 
+def tuned_copy(model, folder, seed=0, base_name=None, **lora):
+    """With a random adapter on every linear layer of its blocks, which is saved in `folder`."""
+    import peft
+
+    config = peft.LoraConfig(
+        **{"target_modules": "all-linear", "exclude_modules": ["per_layer_model_projection"], **lora}
+    )
+    torch.manual_seed(seed)
+    tuned = peft.get_peft_model(copy.deepcopy(model), config).eval()
+    for name, parameter in tuned.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 0.15)
+    tuned.peft_config["default"].base_model_name_or_path = str(base_name or "maker/base")
+    tuned.save_pretrained(folder, save_embedding_layers=False)
+    return tuned
+
+
 def tiny_multimodal(folder):
     vision = {
         "hidden_size": 32,

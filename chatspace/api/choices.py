@@ -1,6 +1,7 @@
 """A growing reply as OpenAI's choices: piece by piece for a stream, or whole."""
 
 import json
+import math
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -11,7 +12,7 @@ from fastapi.sse import format_sse_event
 
 from chatspace.api.requests import Common
 from chatspace.api.said import Json
-from chatspace.engines import ChatspaceError, Reply, TokenLogprob, ToolCall
+from chatspace.engines import ChatspaceError, Prompt, Reply, TokenLogprob, ToolCall
 from chatspace.web.errors import describe
 
 
@@ -115,32 +116,61 @@ def _chat_entry(token: TokenLogprob) -> Json:
 
 
 def _text_entry(token: TokenLogprob) -> Json:
-    return {one.text: _entry(one)["logprob"] for one in (*token.top, token)}
+    return {_token_text(one): _logprob(one) for one in (*token.top, token)}
 
 
 def _entry(token: TokenLogprob) -> Json:
-    return {"token": token.text, "logprob": max(token.logprob, -9999.0), "bytes": list(token.data)}
+    return {"token": token.text, "logprob": _logprob(token), "bytes": list(token.data)}
+
+
+def _logprob(token: TokenLogprob) -> float:
+    return max(token.logprob, -9999.0)
+
+
+def _token_text(token: TokenLogprob) -> str:
+    """Part of a character is spelt out, as OpenAI does, so that no two tokens have the same key."""
+    try:
+        return token.data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.data)
+
+
+def _characters(token: TokenLogprob) -> int:
+    return sum(byte & 0xC0 != 0x80 for byte in token.data)  # the bytes that start one
 
 
 class TextChoice(Choice):
-    def __init__(self, index: int, with_logprobs: bool, echoed: str) -> None:
+    def __init__(self, index: int, with_logprobs: bool, echoed: Prompt) -> None:
         super().__init__(index, with_logprobs)
         self._echoed = echoed
         self._offset = 0
 
+    def _echo(self, reply: Reply) -> Sequence[TokenLogprob]:
+        """The prompt's tokens, if they have yet to be sent."""
+        if self._sent or not reply.prompt_logprobs:
+            return ()
+        if not isinstance(self._echoed, str):
+            self._echoed = b"".join(token.data for token in reply.prompt_logprobs).decode(errors="replace")
+        # A start token, or the space that a tokenizer puts first, is not in the text.
+        self._offset = min(len(self._echoed) - sum(map(_characters, reply.prompt_logprobs)), 0)
+        return reply.prompt_logprobs
+
     def piece(self, reply: Reply) -> Json | None:
-        text = self._new_text("text", self._echoed + reply)
-        if self._finished or not (text or reply.finish_reason):
+        if self._finished or not (reply.begun or reply.finish_reason):
+            return None
+        echoed = self._echo(reply)
+        text = self._new_text("text", f"{self._echoed}{reply}")
+        if not (text or echoed or reply.finish_reason):
             return None
         self._finished = reply.finish_reason is not None
-        tokens, offsets = self._new_logprobs(reply), []
+        tokens, offsets = [*echoed, *self._new_logprobs(reply)], []
         for token in tokens:
-            offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in token.data)  # the bytes that start a character
+            offsets.append(max(self._offset, 0))
+            self._offset += _characters(token)
         logprobs = {
-            "tokens": [token.text for token in tokens],
-            "token_logprobs": [_entry(token)["logprob"] for token in tokens],
-            "top_logprobs": [Later(_text_entry, token) for token in tokens],
+            "tokens": list(map(_token_text, tokens)),
+            "token_logprobs": [None if math.isnan(token.logprob) else _logprob(token) for token in tokens],
+            "top_logprobs": [None if math.isnan(token.logprob) else Later(_text_entry, token) for token in tokens],
             "text_offset": offsets,
         }
         return {

@@ -224,17 +224,24 @@ class CompletionRequest(Common):
     suffix: Literal[""] = ""
 
     def sampling(self) -> Sampling:
-        if self.echo and self.logprobs is not None:
-            raise InvalidRequest("echo can't be combined with logprobs: a prompt's aren't computed.", "echo")
-        return self._sampling(logprobs=self.logprobs is not None, top_logprobs=self.logprobs)
+        """A prompt's tokens come back with their scores, which is also how token ids become text again."""
+        scored = self.logprobs is not None or not self.max_tokens or not isinstance(self._prompts[0], str)
+        count = limits.PROMPT_TOKENS if self.echo and scored else None
+        return self._sampling(logprobs=self.logprobs is not None, top_logprobs=self.logprobs, prompt_logprobs=count)
+
+    @property
+    def _prompts(self) -> list[Any]:
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if several else [self.prompt]
 
     def prompts(self, engine: Engine, visitor: Visitor | None = None) -> list[Prompt]:
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        prompts: list[Any] = list(self.prompt) if several else [self.prompt]
-        if len(prompts) * self.n > 4 * limits.CHOICES:
+        if len(self._prompts) * self.n > 4 * limits.CHOICES:
             raise InvalidRequest(
                 f"prompt: at most {4 * limits.CHOICES} completions can be asked for at once.", "prompt"
             )
-        if self.echo and not isinstance(prompts[0], str):
-            raise InvalidRequest("echo needs the prompt as text.", "echo")
-        return prompts
+        if self.sampling().prompt_logprobs and "prompt_logprobs" not in engine.supports:
+            raise InvalidRequest(
+                f"The {engine.name} engine can't score a prompt, so echo takes neither logprobs, token ids nor a max_tokens of 0.",
+                "echo",
+            )
+        return self._prompts

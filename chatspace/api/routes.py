@@ -15,7 +15,7 @@ from chatspace.api.messages import MessagesRequest, MessageWriter
 from chatspace.api.requests import ChatBody, ChatRequest, CompletionRequest
 from chatspace.api.responses import ResponsesRequest, ResponseWriter
 from chatspace.api.sending import Completion, Writer
-from chatspace.engines import ContextOverflow, Engine, InvalidRequest, Prompt, Sampling, Visitor
+from chatspace.engines import ContextOverflow, InvalidRequest, Job, Visitor
 from chatspace.service import Pace, Service
 from chatspace.streams import Streams
 from chatspace.threads import Lane
@@ -62,78 +62,82 @@ def _v1_routes(service: Service) -> APIRouter:
     async def run(visitor: Visitor, work: Callable[[], T], slow: bool) -> T:
         return await lane.run(visitor.address, work) if slow else work()
 
-    async def read(body: Body, request: Request) -> tuple[list[Prompt], Sampling, Visitor]:
+    async def read(body: Body, request: Request) -> tuple[list[Job], Visitor]:
         visitor = service.visitor(request, *presented(request), *body.callers_ids, anonymous=not any(body.callers_ids))
         sampling = body.sampling()
+        engine = await service.models.aget(body.model)
 
-        def checked_prompts() -> list[Prompt]:
-            for prompt in (prompts := body.prompts(service.engine, visitor)):
-                service.check(prompt, sampling)
-            return prompts
+        def checked_jobs() -> list[Job]:
+            jobs = [Job(engine, prompt, sampling) for prompt in body.prompts(engine, visitor)]
+            for job in jobs:
+                service.check(job)
+            return jobs
 
         hold = request.scope["chatspace.hold"]
-        prompts = await run(visitor, checked_prompts, hold.size > LARGE_BYTES or body.has_pictures)
-        hold.grow(max(limits.picture_bytes(prompts) - hold.size, 0))  # a WebP grows as it is read
-        return prompts, sampling, visitor
+        jobs = await run(visitor, checked_jobs, hold.size > LARGE_BYTES or body.has_pictures)
+        hold.grow(max(limits.picture_bytes(job.prompt for job in jobs) - hold.size, 0))  # a WebP grows as it is read
+        return jobs, visitor
 
-    async def complete(body: Body, request: Request, writer: Callable[[list[Prompt]], Writer]) -> Response:
-        """`writer` is given the prompt of each reply."""
-        prompts, sampling, visitor = await read(body, request)
+    async def complete(body: Body, request: Request, writer: Callable[[list[Job]], Writer]) -> Response:
+        """`writer` is given the job of each reply."""
+        jobs, visitor = await read(body, request)
         streams, asked = [], []
-        seed = sampling.over(service.engine.defaults).seed
-        for prompt in prompts:
+        engine, _, sampling = jobs[0]
+        seed = sampling.over(engine.defaults).seed
+        for job in jobs:
             for number in range(body.n):
                 own = sampling if seed is None else sampling.model_copy(update={"seed": seed + number})
-                streams.append(service.stream(prompt, own, visitor, STREAMED if body.stream else WHOLE))
-                asked.append(prompt)
+                streams.append(service.stream(job._replace(sampling=own), visitor, STREAMED if body.stream else WHOLE))
+                asked.append(job)
         encoding = partial(run, visitor, slow=sampling.logprobs)
         return Completion(Streams(streams), writer(asked), encoding, streamed=body.stream)
 
     @router.post("/chat/completions")
     async def chat_completions(body: ChatRequest, request: Request) -> Response:
         choices = [ChatChoice(number, body.logprobs, body.parallel_tool_calls) for number in range(body.n)]
-        return await complete(body, request, lambda _: ChoicesWriter(body, service.engine.model, choices))
+        return await complete(body, request, lambda jobs: ChoicesWriter(body, jobs[0].engine.model, choices))
 
     @router.post("/completions")
     async def completions(body: CompletionRequest, request: Request) -> Response:
-        def writer(prompts: list[Prompt]) -> Writer:
-            echoes = [str(prompt) if body.echo else "" for prompt in prompts]
+        def writer(jobs: list[Job]) -> Writer:
+            echoes = [job.prompt if body.echo else "" for job in jobs]
             choices = [TextChoice(number, body.logprobs is not None, echo) for number, echo in enumerate(echoes)]
-            return ChoicesWriter(body, service.engine.model, choices)
+            return ChoicesWriter(body, jobs[0].engine.model, choices)
 
         return await complete(body, request, writer)
 
     @router.post("/responses")
     async def responses(body: ResponsesRequest, request: Request) -> Response:
-        return await complete(body, request, lambda _: ResponseWriter(body, service.engine))
+        return await complete(body, request, lambda jobs: ResponseWriter(body, jobs[0].engine))
 
     @router.post("/messages")
     async def messages(body: MessagesRequest, request: Request) -> Response:
-        return await complete(body, request, lambda _: MessageWriter(body, service.engine))
+        return await complete(body, request, lambda jobs: MessageWriter(body, jobs[0].engine))
 
     @router.post("/messages/count_tokens")
     async def count_tokens(body: MessagesRequest, request: Request) -> dict[str, int]:
-        [prompt], sampling, visitor = await read(body, request)
-        return {"input_tokens": await lane.run(visitor.address, _length, service.engine, prompt, sampling)}
+        [job], visitor = await read(body, request)
+        return {"input_tokens": await lane.run(visitor.address, _length, job)}
 
-    def the_model() -> dict[str, Any]:
-        return {"id": service.engine.model, "object": "model", "created": started, "owned_by": "chatspace"}
+    def described(name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": started, "owned_by": "chatspace"}
 
     @router.get("/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [the_model()]}
+        return {"object": "list", "data": list(map(described, service.models.names))}
 
     @router.get("/models/{name:path}")
     async def model(name: str) -> Response:
-        if name != service.engine.model:
-            return refusal(404, f"This server only has {service.engine.model}.", "model_not_found")
-        return JSONResponse(the_model())
+        if name not in service.models.names:
+            return refusal(404, f"This server only has {', '.join(service.names)}.", "model_not_found")
+        return JSONResponse(described(name))
 
     return router
 
 
-def _length(engine: Engine, prompt: Prompt, sampling: Sampling) -> int:
+def _length(job: Job) -> int:
     """Also of a prompt that doesn't fit, which is what a client asks in order to learn."""
+    engine, prompt, sampling = job
     if "render" not in engine.supports:
         raise InvalidRequest(f"The {engine.name} engine can't count a prompt's tokens.")
     try:

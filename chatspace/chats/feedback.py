@@ -48,8 +48,22 @@ def is_dataset(target: str) -> bool:
     return bool(REPO_NAME.fullmatch(target)) and not like_a_file and not Path(target).parent.is_dir()
 
 
+def dataset_files(repo: str) -> list[Path]:
+    """Those that have been uploaded so far, on this disk."""
+    try:
+        names = [name for name in hub.list_repo_files(repo, repo_type="dataset") if name.endswith(".jsonl")]
+        return [Path(hub.hf_hub_download(repo, name, repo_type="dataset")) for name in names]
+    except hub.errors.RepositoryNotFoundError:
+        raise LoadError(
+            f"There is no file or dataset {repo}: check the spelling, or run `hf auth login` if it is private."
+        ) from None
+    except (httpx2.HTTPError, OSError) as error:
+        raise LoadError(f"Can't fetch the dataset {repo} ({str(error).strip().splitlines()[0]}).") from None
+
+
 class Feedback:
     def __init__(self, target: str) -> None:
+        self.target = target
         self._uploads: Any = None
         self._lock, self._counting = threading.Lock(), threading.Lock()
         self._hour, self._ratings, self._bytes = 0, Counter[str](), Counter[str]()

@@ -138,6 +138,7 @@ class Node(Stored):
     tokens: Items[Token] | None = None
     rating: Literal["up", "down"] | None = None
     comment: str = ""
+    vote: Literal["won", "lost", "tie", "neither"] | None = None
     edit_of: str | None = None
     """The question that it is an edit of, to which Undo goes back."""
     replaces: Items[str] = []
@@ -175,6 +176,11 @@ class Node(Stored):
     def text(self) -> str:
         """As typed, or the answer."""
         return "".join(part.text for part in self.parts if isinstance(part, Text | ToolResult))
+
+    @property
+    def is_blind(self) -> bool:
+        """It is from the arena, and its model has not been told."""
+        return self.settings.get("mode") == "Arena" and not self.model and self.ended != "edited"
 
     @property
     def is_empty(self) -> bool:

@@ -20,12 +20,12 @@ from chatspace.engines import (
     Image,
     InvalidRequest,
     Message,
+    Registry,
     Text,
     ToolCall,
     alternating,
     check_picture_count,
     decode,
-    open_engine,
     read_message,
     read_picture,
     read_text,
@@ -39,6 +39,7 @@ RESULT_SHOWN = 200
 HELP = """\
 /system [TEXT]  show or set the system prompt
 /image [FILE]   add a picture to the next message, or drop those that wait
+/model [NAME]   list the models, or go on with another
 /retry          write the last reply again
 /clear          forget the conversation
 /save FILE      save it, in a file that the page can import too
@@ -124,8 +125,8 @@ def print_reply(chat: Chat, text: str, images: Sequence[Image] = ()) -> None:
 
 
 class Terminal:
-    def __init__(self, chat: Chat, images: Sequence[Image] = ()) -> None:
-        self._chat = chat
+    def __init__(self, chat: Chat, images: Sequence[Image] = (), models: Registry | None = None) -> None:
+        self._chat, self._models = chat, models or Registry([chat.engine])
         self._waiting = list(images)
         """The pictures for the next message."""
         self._unanswered: Message | None = None
@@ -156,6 +157,7 @@ class Terminal:
         commands = {"system": self._system, "retry": self._retry, "save": self._save, "load": self._load}
         commands |= {
             "image": self._image,
+            "model": self._model,
             "clear": self._clear,
             "help": lambda _: note(HELP),
             "exit": lambda _: sys.exit(),
@@ -187,6 +189,14 @@ class Terminal:
     def _system(self, text: str) -> None:
         self._chat.system = text or self._chat.system
         note(f"System prompt: {self._chat.system or '(none)'}")
+
+    def _model(self, name: str) -> None:
+        if name:
+            if name not in self._models.names:
+                raise InvalidRequest(f"There is no model {name} here. /model lists them.")
+            self._chat.engine = self._models.get(name)
+        for other in self._models.names:
+            note(f"{'*' if other == self._chat.engine.model else ' '} {other}")
 
     def _image(self, name: str) -> None:
         if not name:
@@ -251,12 +261,12 @@ def run_chat(settings: TerminalSettings, prompt: str, image_files: Sequence[str]
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a Windows pipe can't take emoji
     documents = Documents(settings.documents) if settings.documents else None
     with Toolbox.of(settings) as tools:
-        engine = open_engine(
-            settings.engine_options(), settings.sampling_defaults(), logging.getLogger("chatspace").info
-        )
+        report = logging.getLogger("chatspace").info
+        models = Registry.open(settings.models(), settings.sampling_defaults(), report, settings.model_memory)
+        engine = models.get()
         engine.check_pictures(Conversation([Message("user", *images)]))
         chat = Chat(engine, tools=tools, confirm=confirm, documents=documents)
         if interactive:
-            Terminal(chat, images).run()
+            Terminal(chat, images, models).run()
         else:
             print_reply(chat, text, images)

@@ -19,24 +19,27 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chatspace.engines import (
+    FACTS,
     HEARTBEAT_SECONDS,
     LONGEST_REPLY,
     Busy,
     ChatspaceError,
     Engine,
     EngineError,
-    EngineOptions,
+    Job,
+    Listed,
     LoadError,
     Prompt,
+    Registry,
     Rendered,
     Reply,
     Report,
     Sampling,
     Visitor,
     as_conversation,
-    open_engine,
 )
 from chatspace.hosting.shared_call import SharedCall
+from chatspace.hosting.space import may_use_transformers
 from chatspace.service import Service
 
 FIRST_GUESS_TOKENS_PER_SECOND = 25
@@ -48,17 +51,14 @@ SHORTEST_SECONDS, LONGEST_SECONDS = 8, 60
 """A call is refused when it asks for more than the visitor has left, which may be two minutes a day."""
 SECONDS_BETWEEN_UPDATES = 0.03
 WORKERS_PER_ADDRESS = 2
-FROM_THE_INNER_ENGINE = (
-    *("name", "model", "revision", "precision", "context"),
-    *("defaults", "system_prompt", "supports", "thinks_by_default", "end_tokens", "why_no_pictures"),
-)
 NO_GPU_NOW = (
     spaces.zero.ZeroGPUQuotaExceeded,
     spaces.zero.ZeroGPUPendingCreditsExceeded,
     spaces.zero.ZeroGPUQueueTimeout,
 )
 
-type Requests = Sequence[tuple[Prompt, Sampling]]
+type Requests = Sequence[tuple[str, Prompt, Sampling]]
+"""For a worker, which has the models already: each starts with the name of one."""
 
 
 def _duration_for(seconds: int) -> int:
@@ -67,10 +67,13 @@ def _duration_for(seconds: int) -> int:
     return int(seconds / factor)
 
 
-def _written_together(engine: Engine, requests: Requests, visitor: Visitor, deadline: float) -> Generator[list[Reply]]:
-    """The engine writes all open replies while any one is read. Few updates are sent, since each is pickled whole."""
+def _written_together(jobs: Sequence[Job], visitor: Visitor, deadline: float) -> Generator[list[Reply]]:
+    """An engine writes all its open replies while any one is read. Few updates are sent, since each is pickled whole."""
     with contextlib.ExitStack() as stack:
-        streams = [stack.enter_context(contextlib.closing(engine.replies(*one, visitor=visitor))) for one in requests]
+        streams = [
+            stack.enter_context(contextlib.closing(engine.replies(prompt, sampling, visitor=visitor)))
+            for engine, prompt, sampling in jobs
+        ]
         replies, sent = [Reply()] * len(streams), -math.inf
         while not all(reply.finish_reason for reply in replies):
             replies = [old if old.finish_reason else next(stream) for old, stream in zip(replies, streams, strict=True)]
@@ -82,22 +85,22 @@ def _written_together(engine: Engine, requests: Requests, visitor: Visitor, dead
                 yield replies
 
 
-class ZeroGpuEngine(Engine):
-    """Wraps an engine that has no thread of its own. Checks and turn-taking stay in the parent process."""
+class Gpu:
+    """The way to a worker, for engines that have no thread of their own. Checks and turn-taking stay in the parent."""
 
-    def __init__(self, inner: Engine) -> None:
-        self._inner = inner
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        by_name = {engine.model: engine for engine in engines}
         self._workers: Counter[str] = Counter()
         self._turns = threading.Condition()
         self._speeds: deque[float] = deque(maxlen=8)
-        for name in FROM_THE_INNER_ENGINE:
-            setattr(self, name, getattr(inner, name))
 
         def write(seconds: int, requests: Requests, visitor: Visitor) -> Generator[list[Reply] | ChatspaceError]:
             """Runs in the worker. Errors are yielded, since one that is raised comes back as a bare class name."""
             deadline = time.monotonic() + seconds - SECONDS_TO_START - SECONDS_TO_FINISH / 2
             try:
-                yield from _written_together(inner, requests, visitor, deadline)
+                yield from _written_together(
+                    [Job(by_name[name], prompt, sampling) for name, prompt, sampling in requests], visitor, deadline
+                )
             except ChatspaceError as error:
                 yield error
 
@@ -109,31 +112,15 @@ class ZeroGpuEngine(Engine):
         needed = SECONDS_TO_START + pictures * SECONDS_PER_PICTURE + math.ceil(tokens / speed) + SECONDS_TO_FINISH
         return max(SHORTEST_SECONDS, min(needed, LONGEST_SECONDS))
 
-    def stream(
-        self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None
-    ) -> Generator[Reply, None, None]:
-        with contextlib.closing(self._call([(prompt, sampling or Sampling())], visitor or Visitor())) as call:
-            for [reply] in call:
-                yield reply
-
-    def astreams(
-        self, requests: Requests, *, visitor: Visitor, rest: Callable[[], float]
-    ) -> list[AsyncGenerator[Reply, None]]:
-        """They share one call, and so one wait and one share of the quota."""
-        if len(requests) < 2:
-            return super().astreams(requests, visitor=visitor, rest=rest)
-        call = SharedCall(self._call(requests, visitor))
-        return [call.side(index).astream("", rest=rest) for index in range(len(requests))]
-
-    def _call(self, asked: Requests, visitor: Visitor) -> Generator[list[Reply]]:
+    def call(self, jobs: Sequence[Job], visitor: Visitor) -> Generator[list[Reply]]:
         requests, waiting, tokens, pictures = [], [], 0, set()
-        for prompt, own in asked:
-            chat, sampling = as_conversation(prompt), own.over(self.defaults)
-            self.check_pictures(chat)
-            requests.append((chat or prompt, sampling))  # so that the worker gets its pictures as they have been read
-            rendered = self.render(*requests[-1])  # a bad request costs no quota
+        for engine, prompt, own in jobs:
+            chat, sampling = as_conversation(prompt), own.over(engine.defaults)
+            engine.check_pictures(chat)
+            requests.append((engine.model, chat or prompt, sampling))  # with its pictures as they have been read
+            rendered = engine.render(chat or prompt, sampling)  # a bad request costs no quota
             waiting.append(Reply(prompt_tokens=len(rendered.tokens), dropped_messages=rendered.dropped_messages))
-            tokens = max(tokens, min(sampling.max_tokens, (self.context or LONGEST_REPLY) - len(rendered.tokens)))
+            tokens = max(tokens, min(sampling.max_tokens, (engine.context or LONGEST_REPLY) - len(rendered.tokens)))
             pictures |= {image.digest for image in chat.images} if chat else set()
         while not self._take_turn(visitor.address):
             yield [reply.with_fields(queue_position=1) for reply in waiting]
@@ -167,6 +154,30 @@ class ZeroGpuEngine(Engine):
             self._workers[address] += free
             return free
 
+
+class ZeroGpuEngine(Engine):
+    def __init__(self, inner: Engine, gpu: Gpu) -> None:
+        self._inner, self._gpu = inner, gpu
+        for name in FACTS:
+            setattr(self, name, getattr(inner, name))
+
+    def stream(
+        self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None
+    ) -> Generator[Reply, None, None]:
+        job = Job(self, prompt, sampling or Sampling())
+        with contextlib.closing(self._gpu.call([job], visitor or Visitor())) as call:
+            for [reply] in call:
+                yield reply
+
+    def astreams(
+        self, jobs: Sequence[Job], *, visitor: Visitor, rest: Callable[[], float]
+    ) -> list[AsyncGenerator[Reply, None]]:
+        """They share one call, and so one wait and one share of the quota."""
+        if len(jobs) < 2:
+            return super().astreams(jobs, visitor=visitor, rest=rest)
+        call = SharedCall(self._gpu.call(jobs, visitor))
+        return [call.side(index).astream("", rest=rest) for index in range(len(jobs))]
+
     def render(self, prompt: Prompt, sampling: Sampling | None = None) -> Rendered:
         return self._inner.render(prompt, sampling)
 
@@ -174,11 +185,17 @@ class ZeroGpuEngine(Engine):
         return self._inner.count_tokens(text)
 
 
-def _open(options: EngineOptions, defaults: Sampling, report: Report) -> Engine:
-    if options.engine not in ("auto", "transformers") or options.base_url:
+def _open(models: Sequence[Listed], defaults: Sampling, report: Report, megabytes: float | None) -> Registry:
+    """All at once, and on this thread: `spaces` takes to a GPU only the tensors that it has seen made there."""
+    if not all(may_use_transformers(listed.options) for listed in models):
         raise LoadError("ZeroGPU only runs the transformers engine: leave out --engine, or pick CPU hardware.")
+    if megabytes:
+        raise LoadError("On ZeroGPU all models are loaded at the start: leave out --model-memory.")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would not survive the fork
-    return ZeroGpuEngine(open_engine(options.model_copy(update={"engine": "transformers"}), defaults, report))
+    models = [one._replace(options=one.options.model_copy(update={"engine": "transformers"})) for one in models]
+    registry = Registry.open(models, defaults, report, math.inf)
+    gpu = Gpu(engines := registry.all_loaded())
+    return Registry([ZeroGpuEngine(engine, gpu) for engine in engines], registry.default)
 
 
 def prepare(service: Service, app: ASGIApp) -> ASGIApp:

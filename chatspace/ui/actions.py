@@ -17,13 +17,18 @@ from chatspace.chats.records import (
     new_id,
     reply_parts,
 )
+from chatspace.chats.votes import Choice
 from chatspace.engines import PICTURES_PER_MESSAGE, InvalidRequest, Reasoning, Text, check_picture_count
 from chatspace.ui.chat_settings import SIDES, Values, with_sides_swapped
 from chatspace.ui.tokens import unscored
 
+ASKING = ("send", "retry", "edit")
+"""The actions that can ask for new replies to a question."""
+
 
 class Action(BaseModel):
-    do: Literal["show", "send", "retry", "edit", "continue", "pick", "undo", "branch", "keep"]
+    do: Literal["show", "send", "retry", "edit", "continue", "pick", "undo", "branch", "keep", "vote"]
+    choice: Choice | None = None
     node: str | None = None
     text: str = ""
     files: Items[Attachment] = []
@@ -44,7 +49,7 @@ def apply(
     """
 
     def answer(question: str | None, *, may_compare: bool = False) -> list[Node]:
-        sides = SIDES if may_compare and values(chat.settings, "")["mode"] == "Compare" else SIDES[:1]
+        sides = SIDES if may_compare and values(chat.settings, "")["mode"] in ("Compare", "Arena") else SIDES[:1]
         replies = [
             chat.add(Node(parent=question, role="assistant", settings=values(chat.settings, side))) for side in sides
         ]
@@ -64,6 +69,8 @@ def apply(
         """A completion goes on as a completion, and the other side of a comparison with its own settings."""
         if reply.text and reply.settings.get("schema"):
             raise InvalidRequest("A reply that follows a schema can't be continued: raise Max tokens, and retry.")
+        if reply.is_blind:
+            raise InvalidRequest("A reply whose model hasn't been told can't be continued.")
         mode = reply.settings.get("mode", "Chat")
         is_kept = not chat.compared and reply.settings.get("system") == values(chat.settings, "").get("system")
         chosen = (reply.settings if mode == "Compare" and not is_kept else chat.settings) | {"mode": mode}
@@ -80,7 +87,7 @@ def apply(
             chat.head, chat.compared = sides[0], sides
         return reply
 
-    if action.do == "show":
+    if action.do in ("show", "vote"):
         return []
     if action.do == "send":
         return ask(chat.head, action.files, action.pictures)
@@ -96,7 +103,7 @@ def apply(
         case "continue", "assistant":
             if not any(other.parent == node.id for other in chat.nodes):
                 chat.nodes.remove(node)
-            fresh = {"id": new_id(), "replaces": [*node.replaces, node.id], "rating": None, "comment": ""}
+            fresh = {"id": new_id(), "replaces": [*node.replaces, node.id], "rating": None, "comment": "", "vote": None}
             return going_on(node.model_copy(update=fresh))
         case "pick", "assistant" if node.tokens and 0 <= action.index < len(node.tokens):
             picked = _with_token(node, action.index, "" if action.text in end_tokens else action.text)
@@ -108,12 +115,22 @@ def apply(
         case "branch", _:
             chat.head, chat.compared = chat.newest_below(node.id), []
         case "keep", "assistant":
-            chat.settings = with_sides_swapped(chat.settings) if node.id in chat.compared[1:] else chat.settings
-            chat.settings["mode"] = "Chat"
+            if node.settings.get("mode") != "Arena":
+                chat.settings = _keeping(chat, node)
             chat.head, chat.compared = node.id, []
         case _:
             raise InvalidRequest("That can't be done with this message.")
     return []
+
+
+def _keeping(chat: ChatRecord, kept: Node) -> Values:
+    """Its side's settings and model become side A's."""
+    settings = with_sides_swapped(chat.settings) if kept.id in chat.compared[1:] else chat.settings
+    sides = [kept, *(chat.node(other) for other in chat.compared if other != kept.id)]
+    for prefix, node in zip(SIDES, sides, strict=False):
+        if "model" in node.settings:
+            settings[prefix + "model"] = node.settings["model"]
+    return settings | {"mode": "Chat"}
 
 
 def _with_token(reply: Node, index: int, text: str) -> Node:
@@ -124,7 +141,7 @@ def _with_token(reply: Node, index: int, text: str) -> Node:
     tokens += known[:1] or unscored(text)
     parts = reply_parts("".join(token[0] for token in tokens), reply.settings)
     ended: Ending | None = None if text else "stop"
-    return reply.version_with(parts=parts, tokens=tokens, ended=ended)
+    return reply.version_with(parts=parts, tokens=tokens, ended=ended, model=reply.model, revision=reply.revision)
 
 
 def _before_turn(chat: ChatRecord, reply: Node) -> str | None:

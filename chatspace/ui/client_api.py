@@ -12,7 +12,9 @@ from chatspace.engines import (
     PICTURES_PER_MESSAGE,
     ChatspaceError,
     Conversation,
+    Engine,
     InvalidRequest,
+    Job,
     Message,
     Sampling,
     Text,
@@ -38,8 +40,14 @@ def chat_function(service: Service, lags: Callable[[str | None], bool]) -> Calla
     lane = Lane("client", threads=8, per_address=2)
 
     def conversation(
-        message: Any, images: Any, history: Any, system_prompt: Any, sampling: Sampling, visitor: Visitor
-    ) -> Conversation:
+        engine: Engine,
+        message: Any,
+        images: Any,
+        history: Any,
+        system_prompt: Any,
+        sampling: Sampling,
+        visitor: Visitor,
+    ) -> Job:
         if not isinstance(history, list) or not isinstance(system_prompt or "", str):
             raise InvalidRequest("history must be a list of messages, and system_prompt must be text.")
         limits.check_count(len(history), limits.MESSAGES, "history", "messages")
@@ -51,17 +59,17 @@ def chat_function(service: Service, lags: Callable[[str | None], bool]) -> Calla
         check_picture_count(len(images), PICTURES_PER_MESSAGE, "The message")
         pictures = [read_data_url(url, f"images[{number}]", visitor) for number, url in enumerate(images)]
         *earlier, last = map(_plain, read_messages(given, visitor))
-        passages = service.documents.passages_for(last.text, service.engine) if service.documents else []
+        passages = service.documents.passages_for(last.text, engine) if service.documents else []
         messages = [*earlier, with_passages(last.with_parts(*pictures, *last.parts), passages)]
         chosen = sorted(sampling.given())
         if system_prompt is not None or any(one.role == "system" for one in messages):
             chosen.append("the system prompt")
         if service.settings.lock and chosen:
             raise InvalidRequest(f"This demo's settings are fixed: leave out {' and '.join(chosen)}.")
-        system = service.engine.system_prompt if system_prompt is None else system_prompt
-        chat = Conversation(with_system(messages, system), drop_old_turns=False)
-        service.check(service.with_tools(chat), sampling)
-        return chat
+        system = engine.system_prompt if system_prompt is None else system_prompt
+        job = Job(engine, Conversation(with_system(messages, system), drop_old_turns=False), sampling)
+        service.check(service.with_tools(job))
+        return job
 
     async def chat(
         message: str,
@@ -72,18 +80,28 @@ def chat_function(service: Service, lags: Callable[[str | None], bool]) -> Calla
         max_tokens: int | None = None,
         seed: int | None = None,
         images: list[str] | None = None,
+        model: str | None = None,
         request: gr.Request = None,  # type: ignore[assignment]
     ) -> AsyncGenerator[str, None]:
         """Streams the reply to `message` and `images`. `history` holds the earlier messages, in OpenAI's shape."""
         try:
             sampling = limits.client_sampling(temperature=temperature, top_p=top_p, max_tokens=max_tokens, seed=seed)
             visitor = service.visitor(request.request, "gradio_client", request.session_hash)  # type: ignore[arg-type]
-            asked = await lane.run(
-                visitor.address, conversation, message, images or [], history or [], system_prompt, sampling, visitor
+            engine = await service.models.aget(str(model or ""))
+            job = await lane.run(
+                visitor.address,
+                conversation,
+                engine,
+                message,
+                images or [],
+                history or [],
+                system_prompt,
+                sampling,
+                visitor,
             )
             with service.memory.hold(visitor.address) as hold:
-                hold.grow(limits.picture_bytes([asked]))
-                [turn] = service.turns([(asked, sampling)], visitor, PACE)
+                hold.grow(limits.picture_bytes([job.prompt]))
+                [turn] = service.turns([job], visitor, PACE)
                 async with contextlib.aclosing(turn) as replies:
                     async for reply in replies:
                         if isinstance(reply, TurnReply) and reply.approval:

@@ -3,92 +3,51 @@
 import asyncio
 import contextlib
 import logging
-import threading
 import time
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
-
-from pydantic import BaseModel, Field
 
 from chatspace import limits
-from chatspace.chats.records import ID, ChatRecord, Node, Picture
-from chatspace.engines import ChatspaceError, Image, InvalidRequest, Prompt, Sampling, Visitor, digest
+from chatspace.chats.records import Node, Picture
+from chatspace.engines import ChatspaceError, Image, InvalidRequest, Job, Visitor, digest
 from chatspace.memory_budget import Hold
 from chatspace.runs import Run, Runs
 from chatspace.service import Pace, Service
 from chatspace.streams import Streams
 from chatspace.threads import Lane
-from chatspace.ui.actions import Action, apply
+from chatspace.ui import blind
+from chatspace.ui.actions import ASKING, apply
 from chatspace.ui.attachments import fitted
-from chatspace.ui.chat_settings import Values, prompt_for, sampling_for, values_for
+from chatspace.ui.ballots import Ballots
+from chatspace.ui.chat_settings import SIDES, Values, prompt_for, sampling_for
+from chatspace.ui.choices import Choices
+from chatspace.ui.drawing import Drawing, View
 from chatspace.ui.picture_store import PicturesLost, PictureStore
+from chatspace.ui.progress import Asked, Decision, Progress
+from chatspace.ui.scoring import Scores, replies_to_score, scored_tokens, scoring_job
 from chatspace.ui.sources import sources_for
-from chatspace.ui.transcript import Shown, Transcript, check_showable
+from chatspace.ui.transcript import Transcript, check_showable
 from chatspace.ui.writing import Writing
 
 log = logging.getLogger("chatspace")
 
 PACE = Pace(alone=12, shared=24)
-
-View = dict[str, Any]
-"""All that the action has changed so far, and what the page shows. So any view but the last may be skipped."""
-
-
-class RunId(BaseModel):
-    id: str = Field(pattern=ID, min_length=32)
-    visitor: str = Field(pattern=ID)
-
-    @property
-    def key(self) -> str:
-        return f"{self.visitor} {self.id}"
-
-
-class Asked(RunId):
-    """What the browser sends with each action."""
-
-    chat: ChatRecord
-    action: Action
-
-
-class Decision(RunId):
-    """The visitor's answer to a call that asks first."""
-
-    approval: str
-    allowed: bool
-
-
-@dataclass
-class Progress:
-    """How far an action has got."""
-
-    asked: Asked
-    visitor: Visitor
-    taken: bool = False
-    """The chat has changed. An action that is refused changes nothing."""
-    changed: list[Node] = field(default_factory=list)
-    writing: list[Writing] = field(default_factory=list)
-    error: str | None = None
-    lost: list[str] = field(default_factory=list)
-    """The digests of the pictures that the browser must upload again, before it asks once more."""
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    """Two followers may draw it at once."""
+LOADING = "Waiting for a model to load"
+VOTED_BEFORE = "These replies had a vote already, and that one stands."
 
 
 class Handlers:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, ballots: Ballots | None = None) -> None:
+        self._service, self.ballots = service, ballots
+        self.choices = Choices(service)
         self.runs = Runs[Progress]()
         self.lane = Lane("page", threads=16, per_address=3)
         self.pictures = PictureStore()
+        self._scores = Scores()
 
     def find_images(self, browser: str, pictures: Sequence[Picture]) -> dict[str, Image]:
         self._service.check_takes_pictures()
         return self.pictures.find(browser, pictures)
-
-    def values(self, chosen: Values, side: str = "") -> Values:
-        return values_for(self._service.engine, chosen, side, locked=self._service.settings.lock)
 
     def start(self, asked: Asked, visitor: Visitor, hold: Hold) -> Run[Progress]:
         return self.runs.start(asked.key, Progress(asked, visitor), hold, self._act)
@@ -106,12 +65,9 @@ class Handlers:
                 if run.cancelled:
                     return
                 await asyncio.sleep(0.25)
-            requests = await self.lane.run(progress.visitor.address, self._apply, progress)
-            if requests:
-                run.hold.grow(limits.picture_bytes(prompt for prompt, _ in requests))
-                await self._write(run, requests)
-            else:
-                progress.taken = True
+            writers = self.choices.writers(progress.asked.chat, progress.asked.action)
+            if await self._load(run, writers):
+                await self._change_and_write(run, writers)
         except PicturesLost as error:
             progress.error, progress.lost = str(error), error.digests
         except ChatspaceError as error:
@@ -122,46 +78,171 @@ class Handlers:
         if not progress.writing or not progress.taken:  # nothing would be lost by doing it again
             asyncio.get_running_loop().call_soon(self.runs.forget, progress.asked.key)
 
-    def _apply(self, progress: Progress) -> list[tuple[Prompt, Sampling]]:
-        """Change the chat, and say what to ask the model."""
-        chat, action = progress.asked.chat, progress.asked.action
-        if self._service.settings.lock and action.files:
+    async def _load(self, run: Run[Progress], names: Sequence[str]) -> bool:
+        """False if the visitor gives up first."""
+        for name in names:
+            if not self._service.models.known(name):
+                run.state.status = LOADING
+                run.publish()
+                loading = asyncio.create_task(self._service.models.aget(name))
+                while not (await asyncio.wait([loading], timeout=0.25))[0]:
+                    if run.cancelled:
+                        loading.cancel()
+                        return False
+                loading.result()
+        run.state.status = None
+        return True
+
+    async def _change_and_write(self, run: Run[Progress], writers: Sequence[str]) -> None:
+        progress = run.state
+        if jobs := await self.lane.run(progress.visitor.address, self._apply, progress, writers):
+            run.hold.grow(limits.picture_bytes(job.prompt for job in jobs))
+            try:
+                await self._write(run, jobs)
+            finally:
+                if progress.taken:
+                    await self.lane.run(progress.visitor.address, self._settle, progress, jobs)
+        try:
+            await self._score(run)
+        except ChatspaceError as error:  # the chat is shown all the same
+            progress.error = str(error)
+        progress.taken = True
+
+    def _apply(self, progress: Progress, writers: Sequence[str]) -> list[Job]:
+        """Change the chat, and say what to ask the models."""
+        service, chat, action = self._service, progress.asked.chat, progress.asked.action
+        is_blind = len(writers) == 2 and self.choices.mode(chat.settings) == "Arena"
+        # In the arena, nothing that the browser sees may depend on a side's own model.
+        readers = [service.models.get(None if is_blind else name) for name in writers]
+
+        def values(chosen: Values, side: str) -> Values:
+            if is_blind:
+                return self.choices.values(chosen | {"model": writers[SIDES.index(side)], "token_view": False})
+            return self.choices.values(chosen | {side + "model": writers[SIDES.index(side)]}, side)
+
+        if service.settings.lock and action.files:
             raise InvalidRequest("This demo doesn't take files.")
-        if action.files:
-            action.files = fitted(action.files, self._service.engine)
+        for engine in readers:
+            action.files = fitted(action.files, engine)
         known = {node.id for node in chat.nodes}
-        replies = apply(action, chat, self.values, self._service.engine.end_tokens if action.do == "pick" else ())
+        self._vote(progress)
+        replies = apply(action, chat, values, readers[0].end_tokens if action.do == "pick" else ())
         check_showable(chat)
-        for reply in replies if action.do in ("send", "retry", "edit") else ():
-            if reply.settings["mode"] != "Completion":
-                reply.sources = sources_for(chat, reply, self._service, progress.visitor)
+        for reply, engine in zip(replies, readers, strict=False):
+            if action.do in ASKING and reply.settings["mode"] != "Completion":
+                reply.sources = sources_for(chat, reply, engine, service, progress.visitor)
         progress.changed = [node for node in chat.nodes if node.id not in known]
         find = partial(self.find_images, progress.asked.visitor)
-        requests = [(prompt_for(chat, node, node.settings, find), sampling_for(node.settings)) for node in replies]
-        for prompt, sampling in requests:
-            self._service.check(self._service.with_tools(prompt), sampling)
-        progress.writing = [Writing(node, self._service.engine) for node in replies]
-        return requests
+        jobs = [
+            Job(service.models.get(name), prompt_for(chat, node, node.settings, find), sampling_for(node.settings))
+            for node, name in zip(replies, writers, strict=False)
+        ]
+        for job in jobs:
+            service.check(service.with_tools(job))
+        if is_blind:
+            progress.masks, replies = replies, list(map(blind.mask, replies))
+        progress.writing = [Writing(node, job.engine) for node, job in zip(replies, jobs, strict=True)]
+        return jobs
 
-    async def _write(self, run: Run[Progress], requests: list[tuple[Prompt, Sampling]]) -> None:
-        progress = run.state
-        with Streams(self._service.turns(requests, progress.visitor, PACE), run.wake) as streams:
+    def _vote(self, progress: Progress) -> None:
+        """A vote in the arena, or a choice in Compare, which is made whether or not it can be saved."""
+        chat, action, address = progress.asked.chat, progress.asked.action, progress.visitor.address
+        state = self.ballots.state(list(map(chat.node, chat.compared))) if self.ballots else None
+        if action.do == "vote":
+            if not (self.ballots and action.choice and state in ("blind", "gone")):
+                raise InvalidRequest("There is nothing to vote on here.")
+            ballot = self.ballots.cast(chat.compared, action.choice, address)
+            blind.reveal(chat, ballot.replies, ballot.vote.vote)
+            progress.error = None if ballot.vote.vote == action.choice else VOTED_BEFORE
+        elif action.do == "keep" and self.ballots and state == "sighted" and action.node in chat.compared:
+            try:
+                self.ballots.cast(chat.compared, "a" if action.node == chat.compared[0] else "b", address)
+            except ChatspaceError as error:
+                progress.error = f"Your choice wasn't saved for the demo's owner. {error}"
+
+    async def _write(self, run: Run[Progress], jobs: list[Job]) -> None:
+        progress, lockstep = run.state, blind.Lockstep()
+        with Streams(self._service.turns(jobs, progress.visitor, PACE), run.wake) as streams:
+            soon = time.monotonic() + 1
             while not (streams.accepted or streams.error):
-                await streams.wait()
+                if len(self._service.names) > 1 and time.monotonic() > soon:  # it had made way for another
+                    progress.status = LOADING
+                    if run.cancelled:
+                        raise InvalidRequest("Stopped before the model had loaded.")
+                await streams.wait(1)
+            progress.status = None
             if streams.error and not streams.accepted:
                 raise streams.error
             progress.taken = True
             while True:
-                for writing, reply in zip(progress.writing, streams.replies, strict=True):
+                replies = streams.replies
+                for writing, reply in zip(progress.writing, replies, strict=True):
                     writing.reply = reply
-                if streams.over or run.cancelled:
+                all_shown = True
+                if progress.masks:
+                    blind.show(progress.masks, texts := lockstep.texts(replies, time.monotonic()))
+                    all_shown = texts == [reply.answer for reply in replies]
+                if (streams.over and all_shown) or streams.error or run.cancelled:
                     break
                 run.publish()
-                await streams.wait()
+                # By the clock in the arena, since the moments at which text arrives are a model's own.
+                await (asyncio.sleep(self._service.rest(PACE)) if progress.masks else streams.wait())
         for writing in progress.writing:
             writing.ending = writing.reply.finish_reason or ("error" if streams.error else "stopped")
         if streams.error:
             raise streams.error
+
+    def _settle(self, progress: Progress, jobs: Sequence[Job]) -> None:
+        """Two whole replies can be voted on. Others can't, and so need no masks."""
+        chat, replies = progress.asked.chat, [writing.node for writing in progress.writing]
+        with progress.lock:
+            for writing in progress.writing:
+                writing.update_node()
+            is_pair = len(replies) == 2 and all(reply.ended in ("stop", "length") for reply in replies)
+            if self.ballots and is_pair and (progress.masks or self._service.settings.feedback):
+                self.ballots.add(chat.compared, replies, jobs, progress.visitor.address, blind=bool(progress.masks))
+            for mask, reply in zip(progress.masks, replies, strict=False):
+                mask.ended = reply.ended
+            if progress.masks and not is_pair:
+                blind.reveal(chat, replies)
+                questions = [node for node in progress.changed if node.role == "user"]
+                progress.masks, progress.changed = [], [*questions, *map(chat.node, chat.compared)]
+
+    async def _score(self, run: Run[Progress]) -> None:
+        progress, chat = run.state, run.state.asked.chat
+        judge = self.choices.judge(chat.settings)
+        if not (judge and self._service.ready and not run.cancelled and await self._load(run, [judge])):
+            return
+        wanted = await self.lane.run(progress.visitor.address, self._unscored, progress, judge)
+        if not wanted:
+            return
+        progress.status = f"Scoring with {judge}"
+        run.publish()
+        jobs = [job for _, _, job in wanted]
+        with Streams(self._service.streams(jobs, progress.visitor, PACE), run.wake) as streams:
+            while not (streams.over or run.cancelled):
+                await streams.wait()
+        for (node, key, _), reply in zip(wanted, streams.replies, strict=True):
+            if reply.prompt_logprobs:
+                progress.scores[node.id] = scored_tokens(reply)
+                self._scores.put(key, progress.scores[node.id])
+        if streams.error:
+            raise streams.error
+
+    def _unscored(self, progress: Progress, judge: str) -> list[tuple[Node, str, Job]]:
+        """Each with its key. The scores that are known go straight into `progress`."""
+        service, chat, wanted = self._service, progress.asked.chat, []
+        find = partial(self.find_images, progress.asked.visitor)
+        for node in replies_to_score(chat):
+            key = Scores.key(progress.visitor, judge, chat.path(node.id))
+            if known := self._scores.get(key):
+                progress.scores[node.id] = known
+            elif not node.is_blind:
+                values = self.choices.values((node.settings or chat.settings | {"mode": "Chat"}) | {"model": judge})
+                if job := scoring_job(chat, node, service.models.get(judge), values, find, service.with_tools):
+                    service.check(job)
+                    wanted.append((node, key, job))
+        return wanted
 
     async def views(self, run: Run[Progress]) -> AsyncGenerator[View, None]:
         """Only what somebody follows is drawn. The last view has `done` set."""
@@ -170,68 +251,23 @@ class Handlers:
         async with contextlib.aclosing(run.follow()) as changes:
             async for done in changes:
                 if not progress.taken:
-                    status = None if service.ready else service.status
+                    status = progress.status if service.ready else f"Waiting for the model. {service.status}"
                     yield {"done": done, "error": progress.error, "status": status, "lost": progress.lost}
                     continue
-                drawing = drawing or _Drawing(
-                    progress, self._buttons(), service.engine.context if service.ready else None
-                )
+                drawing = drawing or Drawing(progress, self._transcript(progress), self.ballots)
                 view, seconds = await self.lane.run(progress.visitor.address, drawing.timed_view, done)
                 yield view
                 if not done and seconds > 0.004:  # a huge list or table may not take the model's CPU
                     await asyncio.sleep(min(20 * seconds, 0.5))
 
-    def _buttons(self) -> set[str]:
-        can = set(self._service.engine.supports if self._service.ready else ())
-        return can | {"rate"} if self._service.settings.feedback else can
-
-
-class _Drawing:
-    def __init__(self, progress: Progress, can: set[str], context: int | None) -> None:
-        self._progress, self._chat = progress, progress.asked.chat
-        self._transcript = Transcript(
-            self._chat, digest(progress.visitor), can, bool(self._chat.settings.get("token_view")), context
-        )
-        self._history: Shown | None = None
-
-    def timed_view(self, done: bool) -> tuple[View, float]:
-        """With the time that the next view may take too."""
-        progress, chat = self._progress, self._chat
-        with progress.lock:
-            for writing in progress.writing:
-                writing.update_node()
-            if not done and self._history is None:
-                first = progress.writing[0]
-                self._history = self._transcript.history(first.node.parent, first.reply.dropped_messages)
-            started = time.thread_time()
-            drawn = self._finished() if done else self._live()
-            nodes = [node.model_dump(mode="json", exclude=None if done else {"tokens"}) for node in progress.changed]
-        view = {
-            "done": done,
-            "nodes": nodes,
-            "head": chat.head,
-            "compared": chat.compared,
-            "title": chat.title,
-            **drawn,
-        }
-        return view, time.thread_time() - started
-
-    def _live(self) -> View:
-        live = {
-            one.node.id: self._transcript.live(one.node, one.status, one.approval) for one in self._progress.writing
-        }
-        sides = [
-            live.get(node_id) or self._transcript.side(self._chat.node(node_id), label)
-            for node_id, label in zip(self._chat.compared or live, "AB", strict=False)
-        ]
-        return {"history": self._history, "sides": sides, "error": None, "settings": None}
-
-    def _finished(self) -> View:
-        chat, transcript = self._chat, self._transcript
-        compared = [chat.node(node_id) for node_id in chat.compared]
-        return {
-            "history": transcript.history(compared[0].parent if compared else chat.head),
-            "sides": [transcript.side(node, label) for node, label in zip(compared, "AB", strict=False)],
-            "error": self._progress.error,
-            "settings": chat.settings if self._progress.asked.action.do == "keep" else None,
-        }
+    def _transcript(self, progress: Progress) -> Transcript:
+        service, chat = self._service, progress.asked.chat
+        engine = service.known_engine(self.choices.model(chat.settings))
+        can = set(engine.supports if engine else ())
+        if service.settings.feedback:
+            can.add("rate")
+        if len(service.names) > 1:
+            can.add("name")
+        token_view, judge = bool(chat.settings.get("token_view")), self.choices.judge(chat.settings)
+        context = engine.context if engine else None
+        return Transcript(chat, digest(progress.visitor), can, token_view, context, judge, progress.scores)

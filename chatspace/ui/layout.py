@@ -8,7 +8,8 @@ import gradio as gr
 
 from chatspace.engines import DEFAULT_CONTEXT, Sampling
 from chatspace.settings import Settings
-from chatspace.ui.chat_settings import MODES, SIDES, Values
+from chatspace.ui.chat_settings import SIDES, Values
+from chatspace.ui.choices import modes
 from chatspace.ui.markdown import LATEX_DELIMITERS
 from chatspace.ui.transcript import PARTS
 
@@ -56,16 +57,16 @@ def slider_range(name: str, value: float) -> dict[str, Any]:
 
 
 class Layout:
-    def __init__(self, settings: Settings, defaults: Values, script: str, logo: str) -> None:
+    def __init__(self, settings: Settings, defaults: Values, script: str, logo: str, several: bool) -> None:
         self.controls: dict[str, Any] = {}
-        self._defaults = defaults
+        self._defaults, self._several = defaults, several
         with gr.Row(elem_id="app"):
             with gr.Column(elem_id="chats", elem_classes="panel-side"):
                 _static(PARTS.chats())
             with gr.Column(elem_id="main", min_width=0) as self._main:
                 self._conversation(settings, logo)
             with gr.Column(elem_id="settings", elem_classes="panel-side"):
-                self._settings(settings.lock)
+                self._settings(settings)
         # It starts the page's script and carries its events, and shows nothing.
         self.bridge = gr.HTML(html_template="", js_on_load=script, elem_id="bridge")
 
@@ -76,14 +77,14 @@ class Layout:
             yield
 
     def _conversation(self, settings: Settings, logo: str) -> None:
-        _static(PARTS.header(logo))
+        _static(PARTS.header(logo, self._several, settings.arena))
         with gr.Column(elem_id="chatbot"):
             self.welcome = gr.HTML(elem_id="welcome", js_on_load=None, apply_default_css=False)
             self.history = _chatbot("history", "Conversation")
             with gr.Row(elem_id="live"):
                 self.sides = [_chatbot("side-a", "Reply"), _chatbot("side-b", "Second reply")]
         with gr.Column(elem_id="composer"):
-            _static(PARTS.above_box())
+            _static(PARTS.ballot() + PARTS.above_box())
             with gr.Row(elem_id="box"):
                 if not settings.lock:
                     _static(PARTS.attach(), elem_id="attach")
@@ -107,7 +108,8 @@ class Layout:
             value=self._defaults[name], interactive=True, elem_classes=f"control-{name}", **options
         )
 
-    def _settings(self, locked: bool) -> None:
+    def _settings(self, settings: Settings) -> None:
+        locked, compared = settings.lock, "models or settings" if self._several else "settings"
         _static(PARTS.settings_head())
         if not locked:
             with gr.Row(elem_id="sides"):
@@ -117,9 +119,9 @@ class Layout:
             self._add(
                 "mode",
                 gr.Radio,
-                choices=MODES,
+                choices=modes(settings),
                 label="Mode",
-                info="Compare tries two settings side by side. Completion continues raw text.",
+                info=f"Compare tries two {compared} side by side. Completion continues raw text.",
             )
             self._add(
                 "thinking", gr.Checkbox, label="Thinking", info="The model reasons before it answers.", visible=False
@@ -130,6 +132,8 @@ class Layout:
             label="Token view",
             info="Colour new replies by each token's probability. Click one for alternatives.",
         )
+        if self._several:
+            _static(PARTS.judge_menu())
         if locked:
             return
         self._add(

@@ -13,10 +13,14 @@ import gradio as gr
 from fastapi import FastAPI
 
 from chatspace.chats.feedback import Feedback
-from chatspace.engines import InvalidRequest, short_name
+from chatspace.chats.votes import DEFAULT_FILE
+from chatspace.engines import InvalidRequest
+from chatspace.hosting.space import on_a_space
 from chatspace.service import Service
-from chatspace.ui.about import about
+from chatspace.ui.about import about, title_of
+from chatspace.ui.ballots import Ballots
 from chatspace.ui.chat_settings import default_values
+from chatspace.ui.choices import modes
 from chatspace.ui.client_api import chat_function
 from chatspace.ui.client_files import upload_route, without_files
 from chatspace.ui.gradio_queue import BoundedQueue
@@ -62,21 +66,22 @@ class Page:
         presets = read_presets(settings.presets)
         self._look, self.has_tabs = look, False
         self._upload = upload_route(service)
-        self.handlers = Handlers(service)
-        self._feedback = Feedback(settings.feedback) if settings.feedback else None
-        defaults = default_values(settings.sampling_defaults(), settings.system_prompt)
+        if settings.arena and not settings.feedback and on_a_space():
+            raise InvalidRequest("A Space's disk is wiped, and the arena's votes with it: give --feedback a dataset.")
+        self._feedback = Feedback(settings.feedback or DEFAULT_FILE) if settings.feedback or settings.arena else None
+        self.handlers = Handlers(service, Ballots(self._feedback) if self._feedback else None)
+        defaults = default_values(settings.sampling_defaults(), settings.system_prompt) | {"mode": modes(settings)[0]}
         main = f"window.gradio_config.root + '{self.PREFIX}{STATIC_PATH}/main.js'"
         script = f"import(new URL(new URL({main}).pathname, location.href)).then(m => m.start(trigger))"
-        title = settings.title or short_name(service.engine.model if service.ready else settings.model)
-        self.blocks = _Blocks(title=title, fill_width=True, analytics_enabled=False)
+        self.blocks = _Blocks(title=title_of(service), fill_width=True, analytics_enabled=False)
         self.blocks.launch_app = launch
         with self.blocks:
-            self._layout = Layout(settings, defaults, script, look.logo)
+            self._layout = Layout(settings, defaults, script, look.logo, several=len(service.names) > 1)
             self._wire()
             gr.api(chat_function(service, lambda session: self._queue.lags(session)), api_name="chat")
         controls = list(self._layout.controls)
         facts = partial(about, service, look, presets, controls)
-        self.routes = build_routes(service, self.handlers, self._feedback, facts)
+        self.routes = build_routes(service, self.handlers, self._feedback if settings.feedback else None, facts)
 
     def _wire(self) -> None:
         """The script triggers an event on the bridge, and the components then take what it holds for them."""

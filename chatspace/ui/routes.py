@@ -13,10 +13,11 @@ from starlette.responses import FileResponse, Response
 
 from chatspace import limits
 from chatspace.chats.feedback import Feedback, small_copy
-from chatspace.chats.records import ID, NAME_LENGTH, ChatRecord, Picture
+from chatspace.chats.records import ID, NAME_LENGTH, ChatRecord, Node, Picture
 from chatspace.engines import (
     Image,
     InvalidRequest,
+    Job,
     NotFound,
     digest,
     is_picture,
@@ -28,17 +29,24 @@ from chatspace.runs import Run
 from chatspace.service import Service
 from chatspace.threads import Lane
 from chatspace.ui.attachments import read_attachment
-from chatspace.ui.chat_settings import prompt_for, sampling_for
-from chatspace.ui.handlers import Asked, Decision, Handlers, Progress, RunId
+from chatspace.ui.chat_settings import Values, prompt_for, sampling_for
+from chatspace.ui.handlers import Handlers
 from chatspace.ui.look import STATIC
 from chatspace.ui.patches import patch
 from chatspace.ui.picture_store import PicturesLost
-from chatspace.ui.transcript import as_markdown
+from chatspace.ui.progress import Asked, Decision, Progress, RunId
+from chatspace.ui.transcript import PARTS, as_markdown
 
 STATIC_FILES = {path.name: path for path in sorted(STATIC.iterdir())}
 STATIC_PATH = "/static-" + digest([path.read_bytes() for path in STATIC_FILES.values()])
 """Named for its content, so that no browser runs last week's script."""
 UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+
+
+class Picked(BaseModel):
+    model: Any = None
+    b_model: Any = None
+    mode: Any = None
 
 
 class AboutChat(BaseModel):
@@ -70,6 +78,12 @@ def _browser(request: Request) -> str:
     return browser
 
 
+def _named(node: Node) -> Node:
+    if node.is_blind:
+        raise InvalidRequest("That can't be done with a reply whose model hasn't been told.")
+    return node
+
+
 def _imported(file: bytes) -> bytes:
     """A process that has read a large file has grown, and is not kept."""
     job, small = "chatspace.chats.importing:as_export", len(file) < 2**20
@@ -77,7 +91,7 @@ def _imported(file: bytes) -> bytes:
 
 
 def build_routes(
-    service: Service, handlers: Handlers, feedback: Feedback | None, about: Callable[[], dict[str, Any]]
+    service: Service, handlers: Handlers, feedback: Feedback | None, about: Callable[[Values], dict[str, Any]]
 ) -> APIRouter:
     routes = APIRouter()
     files = Lane("files", threads=4, per_address=1)
@@ -117,8 +131,14 @@ def build_routes(
         return FileResponse(STATIC_FILES[name], media_type="text/javascript" if name.endswith(".js") else "text/css")
 
     @routes.post("/about")
-    async def about_the_server() -> dict[str, Any]:
-        return about()
+    async def about_the_server(request: Request) -> dict[str, Any]:
+        return about(_validated(Picked, (await request.body())[:10_000] or b"{}").model_dump())
+
+    @routes.post("/results")
+    async def results(request: Request) -> dict[str, str]:
+        if not (service.settings.arena and handlers.ballots):
+            raise InvalidRequest("This demo has no arena.")
+        return {"html": str(PARTS.results(await files.run(service.visitor(request).address, handlers.ballots.results)))}
 
     @routes.post("/start")
     async def start(request: Request) -> Response:
@@ -173,13 +193,13 @@ def build_routes(
     async def prompt(request: Request) -> Any:
         def render(asked: AboutNode) -> dict[str, Any]:
             node = asked.chat.node(asked.node)
-            values = handlers.values(node.settings or asked.chat.settings)
+            values = handlers.choices.values(_named(node).settings or asked.chat.settings)
             question = prompt_for(
                 asked.chat, node, values, lambda named: handlers.find_images(_browser(request), named)
             )
-            question, sampling = service.with_tools(question), sampling_for(values)
-            service.check(question, sampling)
-            rendered = service.engine.render(question, sampling)
+            job = service.with_tools(Job(service.models.get(values.get("model")), question, sampling_for(values)))
+            service.check(job)
+            rendered = job.engine.render(job.prompt, job.sampling)
             return {"text": rendered.text, "tokens": len(rendered.tokens)}
 
         return await handle(request, AboutNode, render)
@@ -192,8 +212,9 @@ def build_routes(
         def save(asked: Rating) -> None:
             if feedback is None:
                 raise InvalidRequest("This demo doesn't collect feedback.")
-            node, engine = asked.chat.node(asked.node), service.engine
-            values = handlers.values(node.settings)
+            node = _named(asked.chat.node(asked.node))
+            values = handlers.choices.values(node.settings)
+            engine = service.models.get(values.get("model"))
             said = asked.chat.messages(node.id, values["system"], small_copies) if asked.rating else []
             messages = [message.with_pictures() for message in said]
             model = {"model": node.model or engine.model, "revision": node.revision, "engine": engine.name}

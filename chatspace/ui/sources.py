@@ -20,9 +20,9 @@ File = tuple[str, str, tuple[int, ...]]
 """An attachment's name, text and page ends, as a key."""
 
 
-def sources_for(chat: ChatRecord, reply: Node, service: Service, visitor: Visitor) -> list[Passage]:
+def sources_for(chat: ChatRecord, reply: Node, engine: Engine, service: Service, visitor: Visitor) -> list[Passage]:
     """They take at most half of what the question leaves of the context."""
-    path, engine = chat.path(reply.parent), service.engine
+    path = chat.path(reply.parent)
     files = [] if service.settings.lock else [file for node in path for file in node.files if file.searched]
     if not path or not (files or service.documents):
         return []

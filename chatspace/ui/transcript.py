@@ -1,10 +1,11 @@
 """A chat as the HTML that the Chatbot components show."""
 
+import json
 import math
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -14,7 +15,7 @@ import jinja2
 from markupsafe import Markup
 
 from chatspace import limits
-from chatspace.chats.records import ChatRecord, Node, Stats, characters_in
+from chatspace.chats.records import ChatRecord, Node, Stats, Token, characters_in
 from chatspace.engines import Message, Text, TooLarge, with_system
 from chatspace.tools.loop import Approval
 from chatspace.ui import markdown
@@ -37,6 +38,7 @@ ENDINGS = {
     "edited": "Edited.",
     None: "Cut off before it was finished.",
 }
+VOTES: dict[str | None, str] = {"won": "Your vote", "tie": "A tie", "neither": "Neither was good"}
 EMPTY = "The model ended its turn without an answer."
 CONTEXT_FULL = "Cut off: the model's context is full."
 OUT_OF_THINKING = "It reached the length limit while still thinking, so there is no answer yet."
@@ -64,6 +66,11 @@ def summary(stats: Stats | None) -> str:
     return f"{count}{speed if stats.tokens_per_second else ''} · first in {stats.first_token_seconds:.2f} s"
 
 
+def _probability(token: Token) -> float | None:
+    _, logprob, _ = token
+    return None if logprob is None else math.exp(min(logprob, 0))
+
+
 def _ending(node: Node) -> str:
     if node.ended == "stop" and not (node.text.strip() or node.message.tool_calls):
         return EMPTY
@@ -84,12 +91,20 @@ def check_showable(chat: ChatRecord) -> None:
 
 
 class Transcript:
-    """Draws one chat for one visitor. `can` is what the engine supports, and "rate" when feedback is on."""
+    """Draws one chat for one visitor. `can` is what the engine supports, "rate" when feedback is on, and "name"
+    when there are several models. `scores` are the replies' tokens as the model `judge` sees them."""
 
     def __init__(
-        self, chat: ChatRecord, visitor: str, can: Collection[str], token_view: bool, context: int | None = None
+        self,
+        chat: ChatRecord,
+        visitor: str,
+        can: Collection[str],
+        token_view: bool,
+        context: int | None = None,
+        judge: str | None = None,
+        scores: Mapping[str, list[Token]] | None = None,
     ) -> None:
-        self._context = context
+        self._context, self._judge, self._scores = context, judge, {} if scores is None else scores
         self._chat, self._visitor, self._can, self._token_view = chat, visitor, can, token_view
         self._growing: defaultdict[tuple[str, str], markdown.Growing] = defaultdict(markdown.Growing)
         self._deadline, self._tokens_left = math.inf, limits.SHOWN_TOKENS
@@ -116,12 +131,13 @@ class Transcript:
                 go_on = (
                     last
                     and node.ended != "stop"
-                    and not full
+                    and not (full or node.is_blind)
                     and (not characters_in(node.parts) or self._can_go_on(node))
                 )
                 ending = CONTEXT_FULL if full else _ending(node)
-                footer = PARTS.footer(node, children[node.parent], summary(node.stats), ending, self._can, last, go_on)
-                html = self._reply(node, path[at - 1] if at else None) + str(footer)
+                can = () if node.is_blind else self._can
+                footer = PARTS.footer(node, children[node.parent], summary(node.stats), ending, can, last, go_on)
+                html = self._byline(node) + self._reply(node, path[at - 1] if at else None) + str(footer)
             unseen = " unseen" if at < first_seen else ""
             line = str(PARTS.context_line(first_seen)) if at == first_seen > 0 else ""
             role = "user" if node.role == "user" else "assistant"
@@ -142,22 +158,32 @@ class Transcript:
     def side(self, node: Node, label: str) -> Shown:
         """One of two finished replies that are being compared."""
         footer = PARTS.keep(node, label, summary(node.stats), _ending(node))
-        return [_message("assistant", self._reply(node, None), footer)]
+        return [_message("assistant", self._byline(node, label) + self._reply(node, None), footer)]
+
+    def _byline(self, node: Node, label: str = "") -> str:
+        if node.is_blind:
+            return str(PARTS.byline(f"Model {label}" if label else "An unnamed model", None))
+        return str(PARTS.byline(node.model, VOTES.get(node.vote))) if node.model and "name" in self._can else ""
+
+    def live_masked(self, mask: Node, approval: Approval | None) -> Shown:
+        """`live` for the arena."""
+        asking = [PARTS.approval(approval.call, approval)] if approval else []
+        settled, rest = self._growing[mask.id, "answer"].render(mask.text)
+        byline, progress = self._byline(mask, "AB"[self._chat.compared.index(mask.id)]), PARTS.progress("Writing", True)
+        return [_message("assistant", byline, *asking, _prose(settled), _prose(rest), progress)]
 
     def live(self, node: Node, status: str, approval: Approval | None = None) -> Shown:
         """A reply that is being written, in parts, so that an update redraws only its end."""
         progress, message = PARTS.progress(status or summary(node.stats), bool(status)), node.message
+        byline = filter(None, [self._byline(node)])
         if node.settings.get("mode") == "Completion":
-            return [
-                _message(
-                    "assistant", PARTS.completion(self._chat.node(node.parent).message.text, message.text), progress
-                )
-            ]
+            completion = PARTS.completion(self._chat.node(node.parent).message.text, message.text)
+            return [_message("assistant", *byline, completion, progress)]
         thought = "".join(self._growing[node.id, "reasoning"].render(message.reasoning))
         settled, rest = self._growing[node.id, "answer"].render(message.text)
         fold = PARTS.reasoning(thought, message.thinking) if thought else "<span></span>"
         earlier = [self._rounds(node, approval)] if node.rounds else []
-        return [_message("assistant", *earlier, fold, _prose(settled), _prose(rest), progress)]
+        return [_message("assistant", *byline, *earlier, fold, _prose(settled), _prose(rest), progress)]
 
     def _reply(self, node: Node, question: Node | None) -> str:
         return self._rounds(node) + self._body(node, question) + str(PARTS.sources(node.sources))
@@ -174,12 +200,14 @@ class Transcript:
 
     def _body(self, node: Node, question: Node | None) -> str:
         message = node.message
-        if self._token_view and node.tokens and len(node.tokens) <= self._tokens_left:
+        if (scored := self._scores.get(node.id)) and len(scored) <= self._tokens_left:
+            self._tokens_left -= len(scored)
+            return str(
+                PARTS.scored([(token[0], _probability(token), json.dumps(token)) for token in scored], self._judge)
+            )
+        if self._token_view and not self._judge and node.tokens and len(node.tokens) <= self._tokens_left:
             self._tokens_left -= len(node.tokens)
-            shown = [
-                (index, text, None if logprob is None else math.exp(min(logprob, 0)))
-                for index, (text, logprob, _) in enumerate(node.tokens)
-            ]
+            shown = [(index, token[0], _probability(token)) for index, token in enumerate(node.tokens)]
             text = "".join(text for _, text, _ in shown)
             if len(text) <= 2 * characters_in(node.parts) + 1000:  # it is the message's text, with its markers
                 apart = message.reasoning not in text  # as a remote server sends it
@@ -212,9 +240,11 @@ def _for_reading(node: Node) -> list[Message]:
 def as_markdown(chat: ChatRecord) -> str:
     """The branch that is shown, for export."""
     sections = [f"# {chat.title or 'Chat'}"]
-    said = [message for node in chat.path(chat.head) for message in _for_reading(node)]
-    for message in with_system(said, chat.settings.get("system")):
-        sections.append(f"## {message.role.title()}")
+    path = chat.path(chat.head)
+    has_several = len({node.model for node in path if node.model}) > 1
+    said = [(message, None) for message in with_system([], chat.settings.get("system"))]
+    for message, model in [*said, *((message, node.model) for node in path for message in _for_reading(node))]:
+        sections.append(f"## {message.role.title()}" + (f" ({model})" if model and has_several else ""))
         if message.reasoning:
             sections.append("> " + message.reasoning.replace("\n", "\n> "))
         sections += [message.text, *(f"`{call.name}` was called with {call.arguments}" for call in message.tool_calls)]

@@ -61,6 +61,8 @@ def refusal(status: int, message: str, code: str | None = None, headers: Any = N
 def describe(error: ChatspaceError) -> Problem:
     if isinstance(error, InvalidRequest):
         code = "context_length_exceeded" if isinstance(error, ContextOverflow) else None
+        if isinstance(error, NotFound) and error.field == "model":
+            code = "model_not_found"
         return Problem({TooLarge: 413, NotFound: 404}.get(type(error), 400), str(error), error.field, code)
     status = 503 if isinstance(error, NotReady) else 429 if isinstance(error, Busy) else 500
     return Problem(status, str(error), code="rate_limit_exceeded" if status == 429 else None)

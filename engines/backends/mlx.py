@@ -87,7 +87,7 @@ class MlxBackend(SnapshotBackend):
         if together:
             logits = self._model(mx.array([list(feed.tokens) for feed in together]), cache=self._batch)
             rows = dict(zip(slots, logits, strict=True))
-        for slot, tokens, wanted, _ in feeds:
+        for slot, tokens, wanted, *_ in feeds:
             if slot not in rows:
                 cache = self._caches[slot] = self._caches.get(slot) or make_prompt_cache(self._model)
                 # MLX is lazy: logits that nobody reads are never computed.

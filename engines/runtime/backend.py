@@ -2,13 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..errors import UnsupportedModel
 from ..prompting.pictures import Placed
 from ..prompting.vocabulary import Vocabulary
 from .drafts import LONGEST_DRAFT, Bigrams, DraftCost
 from .rows import Logits, Row
 from .vision import Vision
+
+if TYPE_CHECKING:
+    from ..sources.lora import Lora
+
+
+@dataclass(eq=False, frozen=True)
+class Adapter:
+    """A LoRA in the form that one back end applies it in."""
+
+    layers: Any
+    weight_bytes: int
 
 
 class Feed(NamedTuple):
@@ -17,9 +30,11 @@ class Feed(NamedTuple):
     slot: int
     tokens: Sequence[int]
     wanted: int
-    """For how many of the last tokens logits are wanted: 0 in the middle of a prompt, above 1 with drafts."""
+    """For how many of the last tokens logits are wanted: 0 in the middle of a prompt, above 1 with drafts or to score."""
     pictures: Sequence[Placed] = ()
     """All of the slot's, encoded. Tokens that see each other come in one feed."""
+    adapter: Adapter | None = None
+    """The same for all that a slot holds."""
 
 
 class Sibling(NamedTuple):
@@ -41,6 +56,8 @@ class Backend(ABC):
     context: int
     vocab_size: int
     precision: str
+    weight_bytes: int | None = None
+    """In memory, where that isn't the size of its files."""
     max_slots: int = 256
     max_running: int = 32
     """How many requests may share a step."""
@@ -76,6 +93,10 @@ class Backend(ABC):
     def rows(self, feeds: Sequence[Feed], temperatures: Sequence[float | None]) -> Sequence[Row]:
         """`step`, for the sampler. Each row is to be sampled at a temperature, or else all of it is needed."""
         return [Row.of(logits) for logits in self.step(feeds)]
+
+    def adapter(self, lora: "Lora") -> Adapter:
+        """It changes nothing that a step reads, so this alone may be called on any thread."""
+        raise UnsupportedModel("its engine applies no adapters")
 
     def longest_draft(self, sharing: int) -> int:
         """For each of so many replies in a step."""

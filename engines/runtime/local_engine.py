@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import copy
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ..contract import HEARTBEAT_SECONDS, Conversation, Engine, Prompt, Rendered, Visitor, as_batch, as_conversation
@@ -23,7 +24,8 @@ from ..prompting.vocabulary import Vocabulary
 from ..reply import Reply
 from ..sampling import LONGEST_REPLY, Sampling
 from ..sources.disk_cache import digest
-from .backend import Backend
+from ..system.turns import Turns
+from .backend import Adapter, Backend
 from .budget import cache_budget
 from .drafts import Drafter
 from .model_thread import ModelThread
@@ -31,6 +33,7 @@ from .request import Request
 from .scheduler import Scheduler
 
 if TYPE_CHECKING:
+    from ..sources.lora import Lora
     from ..sources.source import Source
     from .call_constraint import CallConstraint
     from .grammar import Constraint, Grammars
@@ -48,42 +51,64 @@ class LocalEngine(Engine):
         *,
         source: "Source | None" = None,
         inline: bool = False,
+        turns: Turns | None = None,
     ) -> None:
         """`source` is where the model came from. With `inline` there is no model thread: whoever reads a stream runs
         the model, which also works in a forked worker."""
-        self._thread = None if inline else ModelThread(build)
+        self._thread = None if inline else ModelThread(build, turns)
         self._stop = weakref.finalize(self, self._thread.close if self._thread else lambda: None)
         self._stepping = threading.Lock()
         backend = self._thread.backend if self._thread else build()
-        names, marker = source.aliases if source else (), backend.vision.marker if backend.vision else None
-        self._prompter = Prompter(backend.vocabulary, backend.context, backend.vocab_size, options, names, marker)
         self._pictures = weakref.WeakValueDictionary[tuple[Visitor | None, str], Picture]()
         """Each visitor's, with their features, for as long as a request or a slot holds them."""
+        self._all_grammars: dict[tuple[frozenset[int], bool], Grammars] = {}
         self.why_no_pictures = backend.why_no_pictures or _why_blind(name, source)
-        budget = cache_budget(backend, options)
-        self._scheduler = Scheduler(backend, budget, drafts=options.drafts)
-        self.name, self.model, self.precision, self.context = name, options.model, backend.precision, backend.context
-        self.supports = frozenset(
-            {
-                *Sampling.model_fields,
-                "completion",
-                "token_ids",
-                "continue",
-                "render",
-                "tool_choice",
-                *self._prompter.abilities,
-            }
-        )
-        pieces = backend.vocabulary.pieces
-        self.end_tokens = frozenset(pieces[token].decode(errors="replace") for token in self._prompter.end_tokens)
-        self.thinks_by_default = self._prompter.traits.thinks_by_default
-        self._source, self.revision = source, source.revision if source else None
-        self.defaults = source.sampling_defaults() if source else Sampling()
-        if self._prompter.traits.reasoning_form or self._prompter.traits.has_thinking_switch:
-            # It may take thousands of tokens to get to its answer.
-            self.defaults = Sampling(max_tokens=min(backend.context, LONGEST_REPLY)).over(self.defaults)
+        self._scheduler = Scheduler(backend, cache_budget(backend, options), drafts=options.drafts)
+        self.name, self.precision, self.context = name, backend.precision, backend.context
+        self.weight_bytes = backend.weight_bytes or (source.weight_bytes if source else 0)
+        self._adapter: Adapter | None = None
+        self._original: LocalEngine | None = None
+        self._fit(options, [source] if source else [], backend.vocabulary)
         if self._thread:
             self._thread.start(self._scheduler)
+
+    def _fit(self, options: EngineOptions, sources: "list[Source]", vocabulary: Vocabulary) -> None:
+        """Set all that models on the same weights may differ in. `sources` are the weights', then an adapter's."""
+        backend, self._sources = self._scheduler.backend, sources
+        bases = [*(source.name for source in sources[:-1]), *(name for source in sources for name in source.aliases)]
+        marker = backend.vision.marker if backend.vision else None
+        self._prompter = prompter = Prompter(vocabulary, backend.context, backend.vocab_size, options, bases, marker)
+        self.model, self.base_model = options.model, bases[0] if bases else None
+        self.revision = sources[-1].revision if sources else None
+        always = ("completion", "token_ids", "continue", "render", "tool_choice")
+        self.supports = frozenset({*Sampling.model_fields, *always, *prompter.abilities})
+        self.end_tokens = frozenset(vocabulary.pieces[token].decode(errors="replace") for token in prompter.end_tokens)
+        self.thinks_by_default = prompter.traits.thinks_by_default
+        self.defaults = Sampling()
+        for source in sources:
+            self.defaults = source.sampling_defaults().over(self.defaults)
+        if prompter.traits.reasoning_form or prompter.traits.has_thinking_switch:
+            # It may take thousands of tokens to get to its answer.
+            self.defaults = Sampling(max_tokens=min(backend.context, LONGEST_REPLY)).over(self.defaults)
+
+    def _sharing(self, options: EngineOptions, sources: "list[Source]", vocabulary: Vocabulary) -> "LocalEngine":
+        other = copy.copy(self)
+        other._original, other.weight_bytes = self, 0  # the model's thread ends with the original
+        other._fit(options, sources, vocabulary)
+        return other
+
+    def variant(self, options: EngineOptions, source: "Source") -> "LocalEngine":
+        """The same model, with its own name, prompts and defaults. They share steps, and closing one closes all."""
+        return self._sharing(options, [source], self.vocabulary)
+
+    def with_adapter(self, options: EngineOptions, source: "Source", lora: "Lora") -> "LocalEngine":
+        """A `variant` that applies an adapter. Raises `UnsupportedModel` for one that has to be merged."""
+        from ..sources.lora import vocabulary_of
+
+        tuned = self._sharing(options, [*self._sources, source], vocabulary_of(source, self.vocabulary))
+        tuned._adapter = self._scheduler.backend.adapter(lora)
+        tuned.weight_bytes = tuned._adapter.weight_bytes
+        return tuned
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -174,7 +199,7 @@ class LocalEngine(Engine):
         return len(self._prompter.encode_plain(text))
 
     def fingerprint(self) -> str:
-        files = self._source.fingerprint() if self._source else self.model
+        files = "".join(source.fingerprint() for source in self._sources) or self.model
         return digest(self.name, files, self.precision, self.context, self._prompter.template.source)
 
     def close(self) -> None:
@@ -207,12 +232,12 @@ class LocalEngine(Engine):
             form = prepared.start.form or self._prompter.traits.reasoning_form
             at_start = chat is not None and not prepared.start.continued
             form = form if at_start or prepared.start.thinking else None
-            constraint = self._grammars.compile(sampling.json_schema, form, prepared.start.thinking)
+            constraint = self._grammars(markers=False).compile(sampling.json_schema, form, prepared.start.thinking)
         else:
             constraint = self._call_constraint(chat, prepared)
         drafter = Drafter(prepared.tokens, self._scheduler.backend.bigrams)
         parser = self._prompter.parser_for(prepared, chat)
-        return Request(prepared, self._prompter, sampling, visitor, constraint, drafter, parser, started)
+        return Request(prepared, self._prompter, sampling, visitor, constraint, drafter, parser, started, self._adapter)
 
     def _call_constraint(self, chat: Conversation | None, prepared: Prepared) -> "CallConstraint | None":
         if not (chat and chat.functions and self._prompter.end_tokens):
@@ -221,21 +246,17 @@ class LocalEngine(Engine):
         from .call_grammar import holdable
 
         new_parser = partial(ReplyParser, chat.functions, prepared.start)
-        return CallConstraint(self._call_grammars, holdable(chat.functions), new_parser)
+        return CallConstraint(self._grammars(markers=True), holdable(chat.functions), new_parser)
 
-    @cached_property
-    def _call_grammars(self) -> "Grammars":
+    def _grammars(self, markers: bool) -> "Grammars":
         from .grammar import Grammars
 
-        return Grammars(self.vocabulary, self._prompter.end_tokens, self._scheduler.backend.vocab_size, markers=True)
-
-    @cached_property
-    def _grammars(self) -> "Grammars":
-        from .grammar import Grammars
-
-        if not self._prompter.end_tokens:
+        if not (ends := self._prompter.end_tokens):
             raise InvalidRequest("This model has no end token, so it can't be held to a schema.", "response_format")
-        return Grammars(self.vocabulary, self._prompter.end_tokens, self._scheduler.backend.vocab_size)
+        if (ends, markers) not in self._all_grammars:
+            size = self._scheduler.backend.vocab_size
+            self._all_grammars[ends, markers] = Grammars(self.vocabulary, ends, size, markers=markers)
+        return self._all_grammars[ends, markers]
 
     def _submit(self, request: Request) -> None:
         if self._thread:

@@ -1,5 +1,6 @@
 """The one thread that builds a back end and ever calls it."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from concurrent.futures import Future
 
 from ..errors import EngineError
 from ..system.exiting import interrupted_on_exit
+from ..system.turns import Turns
 from .backend import Backend
 from .request import Request
 from .scheduler import Scheduler
@@ -16,8 +18,9 @@ TIDY_SECONDS = 3
 
 
 class ModelThread:
-    def __init__(self, build: Callable[[], Backend]) -> None:
-        """Waits for `build`, and raises what it raises."""
+    def __init__(self, build: Callable[[], Backend], turns: Turns | None = None) -> None:
+        """Waits for `build`, and raises what it raises. Its steps take `turns` with those of other models."""
+        self._turns = turns or contextlib.nullcontext()
         self._inbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._scheduler: Future[Scheduler | None] = Future()
         self._open = True
@@ -81,4 +84,5 @@ class ModelThread:
                     return
                 scheduler.add(request)
             if scheduler.requests:
-                scheduler.step()
+                with self._turns:
+                    scheduler.step()

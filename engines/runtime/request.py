@@ -1,5 +1,6 @@
 """One reply being written: its tokens, its text, and the latest word on it for whoever waits."""
 
+import math
 import time
 from array import array
 from collections.abc import Callable, Sequence
@@ -8,12 +9,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..contract import Visitor
-from ..errors import ChatspaceError
+from ..errors import ChatspaceError, EngineError
 from ..parsing.parser import Parser
 from ..prompting.pictures import Picture
 from ..prompting.prompter import Prepared, Prompter
 from ..reply import FinishReason, LogprobsSoFar, Reply, TokenLogprob
 from ..sampling import Sampling
+from .backend import Adapter
 from .drafts import Drafter
 from .rows import Row
 from .sampler import Sampler
@@ -43,11 +45,13 @@ class Request:
         drafter: Drafter,
         parser: Parser,
         started: float,
+        adapter: Adapter | None = None,
     ) -> None:
         self.prompt = prompt
+        self.adapter = adapter
         self.visitor = visitor
         self.tokens = array("i", prompt.tokens)
-        self.limit = min(len(self.tokens) + sampling.max_tokens, prompter.context)
+        self.limit = min(len(self.tokens) + max(sampling.max_tokens, 1), prompter.context)
         self.drafter = drafter
         self.public_length = shared_length(self.tokens, prompt.public)
         ends = np.flatnonzero(np.isin(self.tokens, list(prompter.end_tokens))).tolist() if visitor.anonymous else []
@@ -68,6 +72,12 @@ class Request:
         self._text = TextStream(stops, strip_first_space=prompt.strip_first_space)
         self._parser, self._parsed_length = parser, 0
         self._logprobs: list[TokenLogprob] = []
+        self.next_to_score = max(len(self.tokens) - sampling.prompt_logprobs, 0)
+        """The place of the first of the prompt's tokens that still needs its log-probability."""
+        self._prompt_logprobs: list[TokenLogprob] = []
+        if not self.next_to_score:  # nothing comes before it
+            self._prompt_logprobs.append(TokenLogprob(prompter.vocabulary.piece(self.tokens[0]), math.nan))
+            self.next_to_score = 1
         self._drafted = self._accepted = 0
         self._started = started
         self._first_token_seconds = 0.0
@@ -76,6 +86,15 @@ class Request:
     @property
     def written(self) -> int:
         return len(self.tokens) - len(self.prompt.tokens)
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.next_to_score < len(self.prompt.tokens)
+
+    @property
+    def reusable_length(self) -> int:
+        """How much of it may come from a cache, which holds no logits."""
+        return (self.next_to_score if self.is_scoring else len(self.tokens)) - 1
 
     @property
     def unencoded(self) -> list[Picture]:
@@ -87,12 +106,25 @@ class Request:
 
     @property
     def shortlist_temperature(self) -> float | None:
+        if self.is_scoring:
+            return None
         return None if self._constraint and self._constraint.binds else self.sampler.shortlist_temperature
+
+    def score(self, rows: Sequence[Row]) -> None:
+        """Each row comes before the next of the prompt's tokens that needs its log-probability."""
+        for row in rows:
+            if not np.isfinite(row.top):
+                raise EngineError("The model's output is not a number. Try a higher --precision, or check its weights.")
+            self._prompt_logprobs.append(self._score(self.tokens[self.next_to_score], row))
+            self.next_to_score += 1
 
     def take(self, rows: Sequence[Row], draft: Sequence[int]) -> int:
         """Sample a token from each row for as long as `draft` guessed the one before. Returns the right guesses."""
         self._first_token_seconds = self._first_token_seconds or time.perf_counter() - self._started
         right = 0
+        if not self._sampling.max_tokens:
+            self._finish("length")
+            return right
         while self._write(rows[right]) == (draft[right] if right < len(draft) else None) and not self.over:
             right += 1
         self._drafted += len(draft)
@@ -103,6 +135,10 @@ class Request:
         token = self._sample(row)
         self.tokens.append(token)
         if token in self._prompter.end_tokens:
+            if (
+                self._sampling.logprobs and self._sampling.prompt_logprobs
+            ):  # those who score count on one for each token
+                self._logprobs.append(self._score(token, row))
             self._finish("stop")
             return token
         self.drafter.add(token)
@@ -166,6 +202,7 @@ class Request:
             first_token_seconds=self._first_token_seconds,
             seconds=time.perf_counter() - self._started,
             logprobs=tuple(self._logprobs) if self.finish_reason else LogprobsSoFar(self._logprobs),
+            prompt_logprobs=() if self.is_scoring else self._prompt_logprobs,
             opening=self.prompt.opening,
             parsed=self._parser.parsed,
         )

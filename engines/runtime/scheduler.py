@@ -21,6 +21,8 @@ log = logging.getLogger("chatspace")
 PAUSE_SECONDS = 0.2
 """How long a chunk of someone's prompt may hold up the replies that are being written."""
 MOST_PASSED_OVER = 3
+SCORED_AT_ONCE = 64
+"""Of one prompt's tokens. Each takes a whole row of logits."""
 LEAST_PUBLIC_SNAPSHOT = 64
 """A shorter start that all chats share is quicker to read again than to keep a snapshot for."""
 
@@ -180,7 +182,7 @@ class Scheduler:
                 assert request.slot is not None
                 draft = drafts.get(request, [])
                 plan[request] = Feed(
-                    request.slot, [request.tokens[-1], *draft], 1 + len(draft), request.prompt.pictures
+                    request.slot, [request.tokens[-1], *draft], 1 + len(draft), request.prompt.pictures, request.adapter
                 )
         if prefilling:
             plan |= self._prefill(prefilling, running, running_bytes, bool(plan))
@@ -214,9 +216,12 @@ class Scheduler:
         start = self._slots.length(request.slot)
         end = min(start + room, len(request.tokens))
         end = min([end, *(point for point in self._snapshot_points(request) if start < point)])
+        if request.is_scoring:
+            end = min(end, request.reusable_length + SCORED_AT_ONCE)
         if pictures := request.prompt.pictures:
             end = max(end, int(horizons(pictures, end - 1, 1)[0]))
-        return Feed(request.slot, request.tokens[start:end], int(end == len(request.tokens)), pictures)
+        wanted = max(end - request.reusable_length, 0)
+        return Feed(request.slot, request.tokens[start:end], wanted, pictures, request.adapter)
 
     def _snapshot_points(self, request: Request) -> list[int]:
         """Where later requests are likely to leave this one: other chats, and this chat's next turn."""
@@ -230,22 +235,26 @@ class Scheduler:
         temperatures = [request.shortlist_temperature for request, feed in plan.items() for _ in range(feed.wanted)]
         rows = self.backend.rows(list(plan.values()), temperatures)
         seconds = time.perf_counter() - started
-        read = sum(len(feed.tokens) for feed in plan.values() if len(feed.tokens) > feed.wanted)
+        read = sum(len(feed.tokens) for one, feed in plan.items() if len(feed.tokens) > feed.wanted or one.is_scoring)
         if read >= self.backend.smallest_chunk:
             self._seconds_per_token = seconds / read
         if self._speculator and not read:
             self._speculator.timed(list(plan.values()), seconds)
         row = 0
-        for request, (slot, tokens, wanted, _) in plan.items():
+        for request, (slot, tokens, wanted, *_) in plan.items():
             self._slots.extend(slot, tokens)
             length = self._slots.length(slot)
             request.read_tokens = max(request.read_tokens, min(length, len(request.prompt.tokens)))
             if length in self._snapshot_points(request):
                 self.backend.snapshot(slot)
             if wanted:
-                draft = tokens[len(tokens) - wanted + 1 :]
+                scored = min(wanted, len(request.prompt.tokens) - request.next_to_score)
+                draft = tokens[len(tokens) - wanted + scored + 1 :]
                 try:
-                    self._slots.rewind(slot, length - len(draft) + request.take(rows[row : row + wanted], draft))
+                    request.score(rows[row : row + scored])
+                    if scored < wanted:
+                        right = request.take(rows[row + scored : row + wanted], draft)
+                        self._slots.rewind(slot, length - len(draft) + right)
                 except ChatspaceError as error:
                     request.fail(error)
                 row += wanted

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ..contract import Visitor
 from ..prompting.pictures import Placed
 from ..system.machine import free_memory
-from .backend import Backend
+from .backend import Adapter, Backend
 from .budget import RESERVE_BYTES, RESTING_AFTER_SECONDS, Budget
 from .request import Request, shared_length
 
@@ -21,6 +21,7 @@ class Slot:
     """The length of the chat it was filled for. What lies beyond is one reply, which a retry may overwrite."""
     message_ends: list[int]
     pictures: Sequence[Placed]
+    adapter: Adapter | None
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
 
 
@@ -64,7 +65,7 @@ class Slots:
                 self.discard(next(slot for slot in self._idle if slot != source))
             request.slot = slot = self._free.pop()
             self._slots[slot] = Slot(
-                request.visitor, request.prompt.settled, request.message_ends, request.prompt.pictures
+                request.visitor, request.prompt.settled, request.message_ends, request.prompt.pictures, request.adapter
             )
             fits = length and self.make_room(running_bytes, spare=source)
             copied = self._backend.copy(source, slot, length) if fits else 0
@@ -83,9 +84,9 @@ class Slots:
         best = (0, False, -1)
         for number, slot in self._slots.items():
             own = slot.owner == request.visitor
-            most = min(len(request.tokens) - 1, len(slot.tokens) if own else request.public_length)
+            most = min(request.reusable_length, len(slot.tokens) if own else request.public_length)
             preferred = own and number in self._idle
-            if not most or (most, preferred) <= best[:2]:
+            if slot.adapter is not request.adapter or not most or (most, preferred) <= best[:2]:
                 continue
             length = _before_other_pictures(shared_length(slot.tokens, request.tokens), slot, request)
             if own and request.visitor.anonymous:

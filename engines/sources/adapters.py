@@ -1,4 +1,4 @@
-"""A LoRA adapter, merged into its base once, so that every engine runs it as an ordinary checkpoint."""
+"""An adapter's base, and merging the two once where the adapter can't run live. Any engine runs the result."""
 
 import importlib.util
 import re
@@ -20,7 +20,7 @@ CARRIED_OVER = ("generation_config.json", "preprocessor_config.json", "processor
 """From the adapter's folder if it has them, else from the base's."""
 
 
-def with_adapter_merged(source: Source, options: EngineOptions, report: Report) -> Source:
+def fetch_base(source: Source, options: EngineOptions, report: Report) -> Source:
     config = source.read_json("adapter_config.json")
     name = options.base_model or config.get("base_model_name_or_path")
     if not name:
@@ -39,7 +39,11 @@ def with_adapter_merged(source: Source, options: EngineOptions, report: Report) 
     method = base.read_json("config.json").get("quantization_config", {}).get("quant_method")
     if base.gguf or (method and not (method == "bitsandbytes" and can_dequantize)):
         raise quantised
+    return base
 
+
+def merged(source: Source, base: Source, options: EngineOptions, report: Report) -> Source:
+    name = base.name
     if not source.tokenizer:
         if not base.tokenizer:
             raise LoadError(f"Neither the adapter nor its base {name} has a tokenizer: copy one beside the adapter.")

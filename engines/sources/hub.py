@@ -27,7 +27,7 @@ from .model_files import (
     inside,
     small_files,
 )
-from .names import ModelName, split_name
+from .names import ModelName, is_path, split_name
 from .source import Source
 
 
@@ -77,7 +77,7 @@ def fetch(model: str, revision: str | None, options: EngineOptions, report: Repo
     if path or (path := _local(folder)):
         name = ModelName(model, None if _local(model) else quant)
         return select(model, name, _listing(path), options, weights).source(model, path)
-    if model.startswith((".", "/", "~")) or "\\" in model or (model.lower().endswith(".gguf") and model.count("/") < 2):
+    if is_path(model):
         raise LoadError(f"There is no file or folder {model}: check the path.")
 
     name = split_name(model)
@@ -151,6 +151,9 @@ def estimate(
     model: str, revision: str | None, options: EngineOptions, token: str | bool, base: bool = False
 ) -> Estimate:
     """Check that a model on the Hub could be fetched with `token`, without fetching its weights."""
+    if _local(model):
+        source = fetch(model, None, options, lambda _: None)
+        return _estimate_of(source.weight_bytes, source.files, source.read_json("config.json"))
     name = split_name(model)
     with explained(name.repo, revision):
         sizes = file_sizes(name.repo, revision, token)
@@ -166,8 +169,11 @@ def estimate(
         if not (base_name := options.base_model or config.get("base_model_name_or_path")):
             raise LoadError(f"The adapter {model} doesn't name its base: give it with --base-model.")
         return estimate(base_name, None, options, token, base=True)
-    size = sum(sizes.get(path, 0) for path in selection.paths)
-    if gguf_models(selection.files) or "quantization_config" in config:
+    return _estimate_of(sum(sizes.get(path, 0) for path in selection.paths), selection.files, config)
+
+
+def _estimate_of(size: int, files: Collection[str], config: dict[str, Any]) -> Estimate:
+    if gguf_models(files) or "quantization_config" in config:
         return Estimate(size, None)
     return Estimate(size, size / (2 if "16" in str(config.get("dtype") or config.get("torch_dtype")) else 4))
 

@@ -27,6 +27,13 @@ def split_name(model: str) -> ModelName:
     return ModelName(repo, inside) if is_file else ModelName(repo, quant or None, inside)
 
 
+def is_path(model: str) -> bool:
+    """It can only be meant as a file or folder."""
+    return (
+        model.startswith((".", "/", "~")) or "\\" in model or (model.lower().endswith(".gguf") and model.count("/") < 2)
+    )
+
+
 def short_name(model: str) -> str:
     """For a title."""
     return Path(model).name if typed_path(model).exists() else Path(split_name(model).repo).name

@@ -51,6 +51,15 @@ def memory_for_weights() -> int:
     return free_memory()
 
 
+def memory_for_models() -> int:
+    """Where the weights will lie: on the GPUs, if there are any."""
+    if is_zero_gpu() or not has_gpu():
+        return memory_for_weights()
+    import torch
+
+    return sum(torch.cuda.mem_get_info(device)[0] for device in range(torch.cuda.device_count()))
+
+
 def require_memory(needed: float, model: str) -> None:
     free = memory_for_weights()
     if needed > free:

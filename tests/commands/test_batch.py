@@ -1,5 +1,7 @@
 import contextlib
+import html
 import json
+import re
 from pathlib import Path
 
 import openpyxl
@@ -268,3 +270,36 @@ def test_no_part_of_a_row_is_silently_left_out(tmp_path):
     assert first.messages(None) == [system("S"), user("I am Al"), assistant("Hi"), user("Who?")]
     with pytest.raises(InvalidRequest, match="given once"):
         second.messages(None)
+
+
+def several(*names):
+    return ModelSettings(model=[f"{name} --engine tests.fakes:Named" for name in names])
+
+
+def test_several_models_answer_in_turn_and_a_later_run_adds_the_next(tmp_path):
+    (source := tmp_path / "a.txt").write_text("one\ntwo")
+    run_batch(several("ab", "cd"), source, out := tmp_path / "out.jsonl")
+    out.write_bytes((whole := out.read_bytes())[:-30])
+    run_batch(several("ab", "cd", "ef"), source, out)
+    results = [json.loads(line) for line in out.read_bytes().splitlines()]
+    assert [one["model"] + one["reply"] for one in results] == ["abba"] * 2 + ["cddc"] * 2 + ["effe"] * 2
+    assert (kept := out.read_bytes()).startswith(whole)
+    for others, words in [(("ab", "ef"), "Line 3 .* isn't from this model"), (("ab", "cd"), "more results")]:
+        with pytest.raises(InvalidRequest, match=words):
+            run_batch(several(*others), source, out)
+    assert out.read_bytes() == kept
+
+
+def test_a_report_starts_where_the_models_differ_most_and_keeps_text_as_text(tmp_path):
+    markup = "<script>alert(1)</script> {{ 7 * 7 }}"
+    rows = [{"prompt": "say the same"}, {"oops": 1}, {"prompt": f"say {markup} from NAME"}, {"prompt": "say NAME"}]
+    (source := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    out = tmp_path / "report.html"
+    for _ in range(2):
+        assert run_batch(several("<one>", "two"), source, out) == 2
+    page = out.read_text()
+    assert re.findall(r"<small>Line (\d)", page) == ["4", "3", "1", "2"] and "<mark>two</mark>" in page
+    assert page.count(html.escape(markup)) == 3 and not re.search(r"<script|<one>|src=|href=|url\(", page)
+    out.write_text("<h1>My site</h1>")
+    with pytest.raises(InvalidRequest, match="other than an earlier report"):
+        run_batch(several("one"), source, out)

@@ -1,13 +1,19 @@
+import io
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import SpaceCard
+from safetensors.numpy import save_file
 
 from chatspace.chats.feedback import Feedback
 from chatspace.cli import main
 from chatspace.commands.deploy import run as deploy
+from chatspace.settings import Settings
 from engines.errors import LoadError
+from engines.options import EngineOptions
+from engines.sources.hub import fetch
 from tests.stand_in_hub import Repo
 
 
@@ -24,7 +30,8 @@ def model(hub):
 
 
 def run(*flags):
-    main(["deploy", "owner/demo", "--model", "maker/model", *map(str, flags)])
+    model = [] if "--model" in flags else ["--model", "maker/model"]
+    main(["deploy", "owner/demo", *model, *map(str, flags)])
 
 
 def test_a_new_space_gets_its_files_variables_and_secrets(hub, capsys):
@@ -179,7 +186,7 @@ def test_a_dry_run_sends_nothing_and_compiles_nothing(hub, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--model", "."], "upload it to the Hub"),
+        (["--model", "./nowhere"], "no file or folder ./nowhere"),
         (["--engine", "mlx"], "MLX"),
         (["--feedback", "f.jsonl"], "wiped"),
         (["--feedback", "a/b"], "token"),
@@ -225,3 +232,75 @@ def test_tools_documents_and_the_look_are_shipped_and_a_removed_document_goes(hu
     Path("notes/old/b.txt").unlink()
     run("--documents", "notes")
     assert f"{folder}/old/b.txt" not in space.files and not space.secrets
+
+
+def training_run(folder, full=False):
+    for step in (5, 10):
+        (checkpoint := folder / f"checkpoint-{step}").mkdir(parents=True)
+        save_file({"w": np.full(1, step)}, checkpoint / ("model.safetensors" if full else "adapter_model.safetensors"))
+        config = {"_name_or_path" if full else "base_model_name_or_path": "maker/model"}
+        (checkpoint / ("config.json" if full else "adapter_config.json")).write_text(json.dumps(config))
+        for name in ("tokenizer.json", "optimizer.pt", "rng_state.pth", "training_args.bin", "trainer_state.json"):
+            (checkpoint / name).write_text("{}")
+    return folder
+
+
+def as_the_space_lists_them(space):
+    listed = Settings(model=space.variables["CHATSPACE_MODEL"]).models()
+    assert [one.name + "*" * one.is_default for one in listed] == [
+        "maker/model",
+        "run/checkpoint-5",
+        "run/checkpoint-10*",
+    ]
+    return [one.options.model for one in listed]
+
+
+def test_a_runs_adapters_go_into_the_space_without_the_optimisers_state(hub, tmp_path):
+    flags = ["--model", training_run(tmp_path / "run"), "--arena", "--send-token"]
+    with pytest.raises(SystemExit, match="give --feedback a dataset"):
+        run(*flags)
+    run(*flags, "--feedback", "owner/votes")
+    space = hub.repos["owner/demo"]
+    newest = as_the_space_lists_them(space)[-1]
+    sent = {name.removeprefix(newest) for name in space.files if name.startswith(newest)}
+    assert sent == {"/adapter_model.safetensors", "/adapter_config.json", "/tokenizer.json"}
+    assert (
+        space.files[f"{newest}/adapter_model.safetensors"]
+        == (tmp_path / "run/checkpoint-10/adapter_model.safetensors").read_bytes()
+    )
+    assert str(tmp_path) not in str(space.variables) and SpaceCard(space.files["README.md"].decode()).data.models == [
+        "maker/model"
+    ]
+    run()
+    assert not any("own-adapters" in name for name in space.files)
+
+
+def test_a_full_model_goes_to_a_private_repo_once_its_owner_agrees(hub, tmp_path, monkeypatch):
+    flags = ["--model", training_run(tmp_path / "run", full=True)]
+    hub.repos["owner/open"], hub.repos["owner/other"] = Repo({}), Repo({"a.bin": b""}, private=True)
+    for more, words in [
+        ([], "needs a token"),
+        (["--send-token"], "add --model-repo owner/demo-model"),
+        (["--send-token", "--model-repo", "owner/open"], "is public"),
+        (["--send-token", "--model-repo", "owner/other"], "chatspace didn't make it"),
+    ]:
+        with pytest.raises(SystemExit, match=words):
+            run(*flags, *more)
+    assert not any(method == "POST" for method, _, _ in hub.requests)
+    monkeypatch.setattr("sys.stdin", answers := io.StringIO("y\ny\n"))
+    answers.isatty = lambda: True
+    run(*flags, "--send-token", "--arena")
+    space, repo = hub.repos["owner/demo"], hub.repos["owner/demo-model"]
+    assert repo.private and len(repo.files) == 7 and space.variables["CHATSPACE_FEEDBACK"] == "owner/demo-votes"
+    fetched = fetch(as_the_space_lists_them(space)[-1], None, EngineOptions(), print)
+    assert fetched.weights[0].read_bytes() == (tmp_path / "run/checkpoint-10/model.safetensors").read_bytes()
+
+
+def test_zero_gpu_must_hold_all_models_and_a_models_own_address_is_a_secret(hub, model):
+    model.sizes["model.safetensors"] = 60 * 10**9
+    hub.repos["maker/twin"] = model
+    with pytest.raises(SystemExit, match="maker/model with maker/twin needs at least 120 GB"):
+        run("--model", "maker/model", "--model", "maker/twin", "--hardware", "zero-a10g")
+    run("--model", "a --base-url http://127.0.0.1:1/key", "--model", "maker/twin", "--hardware", "a100-large")
+    space = hub.repos["owner/demo"]
+    assert "/key" in space.secrets["CHATSPACE_MODEL"] and not space.variables

@@ -14,8 +14,10 @@ import transformers
 import chatspace
 from benchmarks.servers import running
 from chatspace import Chat, ContextOverflow, Conversation, Sampling, Visitor
+from engines.runtime.rows import Row
 from engines.runtime.sampler import Sampler
 from tests.fakes import assistant, seeded, system, until, user
+from tests.tiny_models import logits_of
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +48,13 @@ def tokenizer(small_model):
     return transformers.AutoTokenizer.from_pretrained(small_model)
 
 
+@pytest.fixture(scope="module")
+def float32_scores(small_model, tokenizer):
+    tokens = tokenizer.encode("The ferry left the harbour an hour late, because of the fog.")
+    logits = logits_of(transformers.AutoModelForCausalLM.from_pretrained(small_model, dtype="float32"), tokens)
+    return tokens, [row[token] - Row.of(row).log_total for row, token in zip(logits, tokens[1:], strict=False)]
+
+
 @pytest.fixture
 def force(engine, monkeypatch):
     """Makes the real model write the given pieces, then its end token."""
@@ -67,6 +76,14 @@ def test_it_streams_a_growing_answer(engine):
     assert "Paris" in replies[-1] and replies[-1].completion_tokens > 1
     assert all(later.startswith(earlier) and not earlier.finish_reason for earlier, later in pairwise(replies))
     assert replies[-1].finish_reason == "stop"
+
+
+@local
+def test_a_prompt_is_scored_as_transformers_scores_it(engine, float32_scores):
+    tokens, expected = float32_scores
+    reply = engine.generate(tokens, Sampling(max_tokens=0, prompt_logprobs=len(tokens) - 1))
+    errors = [abs(token.logprob - exact) for token, exact in zip(reply.prompt_logprobs, expected, strict=True)]
+    assert sum(errors) / len(errors) < (1e-3 if engine.name == "transformers" else 0.15)
 
 
 @every

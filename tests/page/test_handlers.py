@@ -160,7 +160,7 @@ def opened():
     """The example of version 2, with the fields that its older chats leave out."""
     filled = stored(2)
     for chat in filled["chats"]:
-        chat["nodes"] = [{"rounds": [], "sources": [], **node} for node in chat["nodes"]]
+        chat["nodes"] = [{"rounds": [], "sources": [], "vote": None, **node} for node in chat["nodes"]]
         for node in chat["nodes"]:
             node["files"] = [{"page_ends": [], "searched": False, **file} for file in node["files"]]
     return filled

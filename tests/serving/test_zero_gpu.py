@@ -15,7 +15,7 @@ from chatspace.engines import Busy
 from chatspace.hosting.shared_call import SharedCall
 from tests.fakes import Seer, image_part, picture_file, until, user
 from tests.stand_in_hub import serving
-from tests.tiny_models import ONLY_ASCII, tiny_model
+from tests.tiny_models import ONLY_ASCII, tiny_model, tuned_copy
 
 pytestmark = pytest.mark.slow
 
@@ -33,9 +33,12 @@ def test_replies_come_from_a_forked_worker_within_the_visitors_quota(tmp_path):
     def count(wanted):
         return sum(name == wanted for name, _ in calls)
 
-    tiny_model(tmp_path / "model", max_position_embeddings=8192, eos_token_id=None)
+    model = tiny_model(tmp_path / "model", max_position_embeddings=8192, eos_token_id=None)
     (tmp_path / "cgroup").write_text("1:devices:/stand-in\n")
-    flags = ["--model", tmp_path / "model", "--precision", "float32", "--port", "{port}"]
+    tuned_copy(model, tmp_path / "adapter", base_name=tmp_path / "model")
+    tiny_model(tmp_path / "other", "qwen3", eos_token_id=None)
+    flags = [part for name in ("model", "adapter", "other") for part in ("--model", f"{tmp_path / name} --name {name}")]
+    flags += ["--precision", "float32", "--port", "{port}"]
     asked = {
         "messages": [user("Hello")],
         "temperature": 0,
@@ -96,11 +99,16 @@ def test_replies_come_from_a_forked_worker_within_the_visitors_quota(tmp_path):
 
             before, view = count("schedule"), None
             sent |= {"id": "b" * 32, "chat": {"settings": {"mode": "Compare", "max_tokens": 30, "b_max_tokens": 5}}}
+            sent["chat"]["settings"] |= {"model": "adapter", "b_model": "other"}
             with httpx2.stream("POST", f"{server.url}/chatspace/start", json=sent) as run:
                 for change in events(run):
                     view = patched(view, change)
             written = [node["stats"]["completion_tokens"] for node in view["nodes"] if node["role"] == "assistant"]
             assert written == [30, 5] and count("schedule") == before + 1
+            assert [node["model"] for node in view["nodes"][1:]] == ["adapter", "other"]
+            tuned = api.post("chat/completions", json=asked | {"model": "adapter"}).json()["choices"][0]["message"]
+            expected = chatspace.load(tmp_path / "adapter", precision="float32").generate([user("Hello")], sampling)
+            assert tuned["content"] == expected != reply["message"]["content"]
 
             left[0] = 3
             with pytest.raises(Exception, match=r"exceeded your ZeroGPU quota.*3s left"):
@@ -112,34 +120,34 @@ def test_replies_come_from_a_forked_worker_within_the_visitors_quota(tmp_path):
 
 
 def test_pictures_reach_the_worker_and_add_to_its_time(monkeypatch):
-    from chatspace.hosting.zero_gpu import SECONDS_PER_PICTURE, ZeroGpuEngine
+    from chatspace.hosting.zero_gpu import SECONDS_PER_PICTURE, Gpu, ZeroGpuEngine
 
-    engine, asked = ZeroGpuEngine(Seer()), []
-    write, question = engine._write, user([image_part(picture_file()), image_part(picture_file(size=(9, 9)))])
+    engine, asked = ZeroGpuEngine(seer := Seer(), gpu := Gpu([seer])), []
+    write, question = gpu._write, user([image_part(picture_file()), image_part(picture_file(size=(9, 9)))])
 
     def in_a_worker(seconds, *request):
         asked.append(seconds)
         return write(seconds, *pickle.loads(pickle.dumps(request)))
 
-    monkeypatch.setattr(engine, "_write", in_a_worker)
+    monkeypatch.setattr(gpu, "_write", in_a_worker)
     assert [engine.generate([one]) for one in (user("a"), question)] == ["a", "<red 40x30><red 9x9>"]
     assert asked[1] - asked[0] == 2 * SECONDS_PER_PICTURE
     blind = Seer()
     blind.supports, blind.why_no_pictures = frozenset(), "It has no eyes."
     with pytest.raises(chatspace.InvalidRequest, match="no eyes"):
-        ZeroGpuEngine(blind).generate([question])
+        ZeroGpuEngine(blind, Gpu([blind])).generate([question])
 
 
 def test_a_call_asks_for_the_time_that_the_measured_speed_needs():
-    from chatspace.hosting.zero_gpu import ZeroGpuEngine
+    from chatspace.hosting.zero_gpu import Gpu, ZeroGpuEngine
 
     class Fast(Seer):
         def stream(self, *_, **__):
             yield chatspace.Reply("a", completion_tokens=201, seconds=1.0, finish_reason="stop")
 
-    engine, asked = ZeroGpuEngine(Fast()), []
-    write = engine._write
-    engine._write = lambda seconds, *request: asked.append(seconds) or write(seconds, *request)
+    engine, asked = ZeroGpuEngine(fast := Fast(), gpu := Gpu([fast])), []
+    write = gpu._write
+    gpu._write = lambda seconds, *request: asked.append(seconds) or write(seconds, *request)
     for _ in range(2):
         engine.generate([user("a")], chatspace.Sampling(max_tokens=1000))
     assert asked == [45, 12]

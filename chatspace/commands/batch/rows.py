@@ -103,7 +103,7 @@ class Row(NamedTuple):
         except ValidationError as error:
             raise InvalidRequest.from_validation(error) from None
         prompts, sampling = body.prompts(engine), body.sampling()
-        if body.n * len(prompts) > 1 or sampling.logprobs:
+        if body.n * len(prompts) > 1 or sampling.logprobs or sampling.prompt_logprobs:
             raise InvalidRequest("A row gets one reply, without log-probabilities: leave out n and logprobs.")
         for name in sampling.model_dump(exclude_defaults=True).keys() - engine.supports:
             raise InvalidRequest(f"The {engine.name} engine doesn't support {name}.")

@@ -11,19 +11,24 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
 from chatspace.commands.batch.files import read_rows
 from chatspace.commands.batch.pictures import checksum
+from chatspace.commands.batch.report import check_replaceable, write_report
 from chatspace.commands.batch.rows import Row
 from chatspace.engines import (
     Engine,
     InvalidRequest,
+    Listed,
     Message,
+    Registry,
     Reply,
+    Sampling,
+    SamplingDefaults,
     as_conversation,
     digest,
-    open_engine,
     writable_folder,
 )
 from chatspace.settings import ModelSettings
@@ -63,24 +68,28 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
 
 
 def _resume(file: BinaryIO, rows: Sequence[Row], run: str, settings_run: str) -> tuple[int, int]:
-    """How many rows the output already answers, and how many of those are errors.
+    """How many rows the output already answers from where it stands, and how many of those are errors.
 
     Results that don't name their model have a fingerprint of the settings alone, `settings_run`.
     """
-    file.seek(0)
-    done = failed = end = unchecked = 0
-    for line in file:
+    done = failed = unchecked = 0
+    end = file.tell()
+    while done < len(rows) and (line := file.readline()):
         own = settings_run if settings_run.encode() in line[:60] else run
-        expected = _encode(_head(rows[done], own))[:-1] + b", " if done < len(rows) else None
+        expected = _encode(_head(rows[done], own))[:-1] + b", "
         whole = line.endswith(b"\n")
-        if not expected or not (line.startswith(expected) or (not whole and expected.startswith(line))):
+        if not (line.startswith(expected) or (not whole and expected.startswith(line))):
             prompts = "these prompts and pictures" if b'"pictures": [' in line else "these prompts"
             other = prompts if own.encode() in line else "this model and these settings"
-            raise InvalidRequest(f"Line {done + 1} of {file.name} isn't from {other}: pick another output file.")
+            file.seek(0)
+            number = file.read(end).count(b"\n") + 1
+            raise InvalidRequest(f"Line {number} of {file.name} isn't from {other}: pick another output file.")
         if whole:
             done, end, failed = done + 1, end + len(line), failed + line.startswith(expected + b'"error"')
             unchecked += own == settings_run
-    file.truncate(end)  # a last line that a kill cut short
+    if done < len(rows):
+        file.truncate(end)  # a last line that a kill cut short
+        file.seek(end)
     if unchecked:
         log.warning("The first %d results don't tell which files their model had. They are kept.", unchecked)
     return done, failed
@@ -123,33 +132,67 @@ async def _answer_all(engine: Engine, rows: Sequence[Row], write: Callable[[Row,
         await asyncio.gather(*started, return_exceptions=True)
 
 
+def _settings_digest(settings: ModelSettings, listed: Listed) -> str:
+    chosen = settings.model_dump(include=set(SamplingDefaults.model_fields), exclude_defaults=True)
+    chosen |= listed.options.model_dump(exclude=NO_EFFECT_ON_TEXT, exclude_defaults=True)
+    return digest(listed.options.model, sorted(chosen.items()))
+
+
+def _run_model(engine: Engine, settings_run: str, rows: Sequence[Row], file: BinaryIO) -> int:
+    """Its results start where `file` stands. Returns the number of bad rows."""
+    run = digest(settings_run, engine.fingerprint(), engine.defaults.model_dump_json(), engine.system_prompt)
+    done, failed = _resume(file, rows, run, settings_run)
+    if done == len(rows):
+        return failed
+    columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
+        task = bar.add_task(
+            f"{'Resuming' if done else 'Asking'} {escape(engine.model)}", total=len(rows), completed=done
+        )
+
+        def write(row: Row, result: Result) -> None:
+            nonlocal failed
+            failed += "error" in result
+            file.write(_encode(_head(row, run) | result | {"model": engine.model}) + b"\n")
+            file.flush()
+            bar.advance(task)
+
+        asyncio.run(_answer_all(engine, rows[done:], write))
+    return failed
+
+
+def _without_chance(engine: Engine, settings: ModelSettings) -> str:
+    """A report is to show how models differ, and not how samples do. Says how the engine now samples."""
+    if "temperature" not in settings.model_fields_set:
+        if "temperature" not in engine.supports - engine.open_defaults:
+            return "Its own sampling"
+        engine.defaults = Sampling(temperature=0).over(engine.defaults)
+    return f"Temperature {engine.defaults.temperature:g}"
+
+
 def run_batch(settings: ModelSettings, source: Path, target: Path) -> int:
-    """Returns the number of bad rows."""
+    """One model after another answers all rows. Returns the number of errors."""
     if target.suffix.lower() in (".csv", ".tsv", ".xlsx"):
         raise InvalidRequest(f"Results are JSON Lines: name the output {target.with_suffix('.jsonl')}.")
-    rows = read_rows(source)
-    chosen = sorted(settings.model_dump(exclude=NO_EFFECT_ON_TEXT, exclude_defaults=True).items())
-    settings_run = digest(settings.model, chosen)
-    with _locked(target) as file:
-        engine = open_engine(settings.engine_options(), settings.sampling_defaults(), log.info)
-        run = digest(settings_run, engine.fingerprint(), engine.defaults.model_dump_json(), engine.system_prompt)
-        done, failed = _resume(file, rows, run, settings_run)
-        if done < len(rows):
-            with Progress(
-                *Progress.get_default_columns(),
-                MofNCompleteColumn(),
-                console=Console(stderr=True),
-                refresh_per_second=2,
-            ) as bar:
-                task = bar.add_task("Resuming" if done else "Answering", total=len(rows), completed=done)
-
-                def write(row: Row, result: Result) -> None:
-                    nonlocal failed
-                    failed += "error" in result
-                    file.write(_encode(_head(row, run) | result | {"model": engine.model}) + b"\n")
-                    file.flush()
-                    bar.advance(task)
-
-                asyncio.run(_answer_all(engine, rows[done:], write))
-    log.info("%s holds %d results%s.", target, len(rows), f", {failed} of them errors" if failed else "")
+    rows, models = read_rows(source), settings.models()
+    is_report = target.suffix.lower() in (".html", ".htm")
+    results = target.with_name(f"{target.name}.jsonl") if is_report else target
+    if is_report:
+        check_replaceable(target)
+    failed, sampling = 0, []
+    with _locked(results) as file:
+        registry = Registry.open(models, settings.sampling_defaults(), log.info, settings.model_memory)
+        file.seek(0)
+        for listed, name in zip(models, registry.names, strict=True):
+            engine = registry.get(name)
+            if is_report:
+                sampling.append(_without_chance(engine, settings))
+            failed += _run_model(engine, _settings_digest(settings, listed), rows, file)
+        if file.read(1):
+            raise InvalidRequest(
+                f"{results} has more results than these prompts and models give: pick another output file."
+            )
+        if is_report:
+            write_report(target, results, rows, sampling)
+    log.info("%s holds %d results%s.", target, len(rows) * len(models), f", {failed} of them errors" if failed else "")
     return failed

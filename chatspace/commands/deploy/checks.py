@@ -12,8 +12,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from chatspace.commands.deploy.folder import SpacePlan
-from chatspace.engines import InvalidRequest, LoadError, estimate_model
-from chatspace.settings import PREFIX, Settings
+from chatspace.commands.deploy.own_models import is_here
+from chatspace.engines import EngineOptions, InvalidRequest, LoadError, estimate_model, local_source
+from chatspace.settings import PREFIX
 
 GIGABYTES = {
     **{"cpu-basic": 16, "cpu-upgrade": 32, "zero-a10g": 96, "t4-small": 16, "t4-medium": 16, "l4x1": 24, "l4x4": 96},
@@ -29,27 +30,47 @@ from chatspace.settings import Settings
 
 with errors_as_exit():
     settings = Settings.read()
-    engine = open_engine(settings.engine_options(), settings.sampling_defaults(), print)
-    any(reply.begun for reply in engine.replies([{"role": "user", "content": "Hello"}]))
+    for listed in settings.models():
+        if listed.options.plug_in:
+            engine = open_engine(listed.options, settings.sampling_defaults(), print)
+            any(reply.begun for reply in engine.replies([{"role": "user", "content": "Hello"}]))
 """
 
 
-def check_model(settings: Settings, hardware: str, token: str | bool) -> None:
-    """`token` is the one that the Space will have."""
-    if settings.base_url or settings.plug_in:
-        return
+def check_models(plan: SpacePlan, hardware: str, token: str | bool) -> None:
+    """`token` is the one that the Space will have. Adapters share their base, and only ZeroGPU holds all at once."""
+    sizes = {}
+    for listed in plan.settings.models():
+        if listed.options.is_local and (weights := _with_the_weights(listed.options)).model not in sizes:
+            sizes[weights.model] = _least_bytes(weights, hardware, token)
+    if hardware.startswith("zero"):
+        sizes = {" with ".join(sizes): sum(sizes.values())}
+    for name, size in sizes.items():
+        if size > GIGABYTES.get(hardware, size) * 1e9:
+            raise LoadError(
+                f"{name} needs at least {size / 1e9:.0f} GB of memory, and {hardware} has {GIGABYTES[hardware]}: "
+                "choose a smaller or quantised model, or other --hardware."
+            )
+
+
+def _with_the_weights(options: EngineOptions) -> EngineOptions:
+    """For an adapter on this disk, its base."""
+    if not is_here(options.model) or not (source := local_source(options)).is_adapter:
+        return options
+    if not (base := options.base_model or source.read_json("adapter_config.json").get("base_model_name_or_path")):
+        raise LoadError(f"The adapter {options.model} doesn't name its base: give it with --base-model.")
+    return options.model_copy(update={"model": base, "base_model": None, "revision": None})
+
+
+def _least_bytes(options: EngineOptions, hardware: str, token: str | bool) -> int:
     try:
-        size, parameters = estimate_model(settings.engine_options(), token)
+        size, parameters = estimate_model(options, token)
     except LoadError as error:
         advice = "" if token else " A Space has no token of yours unless you add --send-token."
         raise LoadError(f"The Space couldn't fetch the model. {error}{advice}") from None
-    if parameters is not None:  # at the least: 8 bits on a CPU, and 16 on a GPU
-        size = int(parameters * (0.5 if settings.quantize else 1 if hardware.startswith("cpu") else 2))
-    if size > GIGABYTES.get(hardware, size) * 1e9:
-        raise LoadError(
-            f"{settings.model} needs at least {size / 1e9:.0f} GB of memory, and {hardware} has {GIGABYTES[hardware]}: "
-            "choose a smaller or quantised model, or other --hardware."
-        )
+    if parameters is None:
+        return size
+    return int(parameters * (0.5 if options.quantize else 1 if hardware.startswith("cpu") else 2))  # 8 bits, or 16
 
 
 def try_own_engine(plan: SpacePlan, folder: Path) -> None:

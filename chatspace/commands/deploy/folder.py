@@ -16,9 +16,11 @@ from pydantic import SecretStr
 import chatspace
 from chatspace import engines
 from chatspace.chats.feedback import is_dataset
+from chatspace.commands.deploy.own_models import ADAPTERS, OwnModels
 from chatspace.documents.folder import files_in
-from chatspace.engines import BASE_URL_KEY, PROMPTS, InvalidRequest, split_name, typed_path
-from chatspace.hosting.space import needs_llama_cpp
+from chatspace.engines import BASE_URL_KEY, PROMPTS, InvalidRequest, Listed, SharedOptions, split_name, typed_path
+from chatspace.hosting.space import may_use_transformers, needs_llama_cpp
+from chatspace.service import NO_RIVAL
 from chatspace.settings import PREFIX, Settings
 from chatspace.ui.look import Look
 from chatspace.ui.markdown import images_in
@@ -29,6 +31,7 @@ MARKER = "chatspace/service.py"
 """A Space that has this file is ours."""
 SHIPPED = {".py", ".js", ".css", ".html", ".toml", ".jinja"}
 ONLY_HERE = {"host", "port", "share", "trusted_proxy", "root_path"}
+WITH_EACH_MODEL = {"model", "base_model"}
 DOCUMENTS = "prompts/own-documents"
 """A deployment clears prompts/ first, so a document that was removed here doesn't stay there."""
 SECRET = ("base_url", "mcp")
@@ -54,6 +57,9 @@ def _shipped_file(name: str) -> Path:
 @dataclass
 class SpacePlan:
     settings: Settings
+    models: list[Listed]
+    """As the Space will find them."""
+    own_models: OwnModels
     variables: dict[str, str]
     secrets: dict[str, str]
     own_files: dict[str, Path]
@@ -84,22 +90,22 @@ class SpacePlan:
         (folder / "README.md").write_text(self._readme(hardware), encoding="utf-8")
 
     def requirements(self, hardware: str) -> str:
-        settings = self.settings
-        extras = []
-        if hardware.startswith("zero") and (
-            needs_llama_cpp(settings) or settings.base_url or settings.engine not in ("auto", "transformers")
-        ):
+        models, extras = [listed.options for listed in self.models], []
+        has_gguf = any(map(needs_llama_cpp, models))
+        if hardware.startswith("zero") and (has_gguf or not all(map(may_use_transformers, models))):
             raise InvalidRequest(
                 "ZeroGPU only runs the transformers engine: pick a model in safetensors, or other hardware."
             )
-        if needs_llama_cpp(settings):
+        if hardware.startswith("zero") and self.settings.model_memory:
+            raise InvalidRequest("On ZeroGPU all models are loaded at the start: leave out --model-memory.")
+        if has_gguf:
             if not hardware.startswith("cpu"):
                 raise InvalidRequest(
                     f"On a Space, a GGUF file runs on the CPU and would leave {hardware}'s GPU unused: "
                     "pick a model in safetensors, or CPU hardware."
                 )
             extras += [*LLAMA_WHEELS, "llama-cpp-python>=0.3.38,<0.4"]
-        if (settings.quantize or "").startswith("bnb") or "bnb" in settings.model.lower():
+        if any("bnb" in f"{one.quantize} {one.model} {one.base_model}".lower() for one in models):
             extras.append("bitsandbytes>=0.51")
         lines = _shipped_file("requirements.txt").read_text(encoding="utf-8").splitlines()
         left_out = ("#", "mlx", "gradio")  # the builder adds gradio
@@ -112,8 +118,10 @@ class SpacePlan:
         return "\n".join([*lines, *extras, *self.own_requirements, ""])
 
     def _readme(self, hardware: str) -> str:
-        repo = split_name(self.settings.model).repo
-        name = repo.rpartition("/")[2]
+        default = next(listed for listed in self.models if listed.is_default)
+        name = split_name(default.name).repo.rpartition("/")[2]
+        repos = [split_name(listed.options.model).repo for listed in self.models if listed.options.is_local]
+        repos = [repo for repo in dict.fromkeys(repos) if repo not in (ADAPTERS, self.own_models.repo)]
         front: dict[str, Any] = {
             "title": self.settings.title or name,
             "emoji": "💬",
@@ -122,7 +130,7 @@ class SpacePlan:
             "python_version": ZERO_GPU_PYTHON if hardware.startswith("zero") else PYTHON,
             "app_file": "app.py",
             "short_description": f"Chat with {name}"[:60],
-            **({} if self.settings.base_url or self.settings.plug_in else {"models": [repo]}),
+            **({"models": repos} if repos else {}),
         }
         lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in front.items()]  # JSON is YAML
         return "\n".join(
@@ -131,25 +139,35 @@ class SpacePlan:
 
 
 def plan_space(
-    settings: Settings, secrets: dict[str, str], included: Sequence[Path], requirements: Sequence[str]
+    settings: Settings, secrets: dict[str, str], included: Sequence[Path], requirements: Sequence[str], model_repo: str
 ) -> SpacePlan:
-    for name in (settings.model, settings.base_model):
-        if (
-            name
-            and not (settings.base_url or settings.plug_in)
-            and (typed_path(name).exists() or name.startswith((".", "/", "~")))
-        ):
-            raise InvalidRequest(f"A Space can't read {name} on this machine: upload it to the Hub and give its id.")
-    if settings.engine == "mlx" or settings.quantize == "gptq.int4":
+    own_models = OwnModels(model_repo)
+    models = list(map(own_models.shipped, settings.models()))
+    if len({listed.name for listed in models}) < len(models):
+        raise InvalidRequest(
+            'Two models lie in folders of the same name: name one, as in --model "./folder --name other".'
+        )
+    if settings.arena and len(models) < 2:
+        raise InvalidRequest(NO_RIVAL)
+    if any(one.options.engine == "mlx" or one.options.quantize == "gptq.int4" for one in models):
         raise InvalidRequest("A Space can run neither MLX nor GPTQ, whose library would have to be compiled there.")
-    if settings.feedback and not is_dataset(settings.feedback):
+    if (settings.feedback or settings.arena) and not is_dataset(settings.feedback or ""):
         raise InvalidRequest("A Space's disk is wiped at each restart: give --feedback a dataset, as USER/NAME.")
     if settings.feedback and "HF_TOKEN" not in secrets:
         raise InvalidRequest(
             "--feedback needs a token that may write the dataset: add --secret HF_TOKEN or --send-token."
         )
-    plan = SpacePlan(settings, {}, secrets, _included_files(included), list(map(_checked_requirement, requirements)))
-    if settings.base_url and (key := os.environ.get(BASE_URL_KEY)):
+    if own_models.full and "HF_TOKEN" not in secrets:
+        raise InvalidRequest(
+            "A model on this machine goes to a private repo, which the Space needs a token to read: "
+            "add --secret HF_TOKEN or --send-token."
+        )
+    files = _included_files(included) | own_models.adapters
+    plan = SpacePlan(settings, models, own_models, {}, secrets, files, list(map(_checked_requirement, requirements)))
+    if own_models.adapters:
+        plan.notes.append("The adapters go into the Space's files, which anyone can download unless it is --private.")
+    _plan_models(plan)
+    if any(listed.options.base_url for listed in models) and (key := os.environ.get(BASE_URL_KEY)):
         plan.secrets[BASE_URL_KEY] = key
     if settings.presets:
         read_presets(settings.presets)
@@ -158,14 +176,11 @@ def plan_space(
         if image.is_absolute() or str(image).startswith("~"):
             raise InvalidRequest(f"A Space can't read the description's image {image}: give its path from this folder.")
         plan.own_files |= _included_files([image])
-    for name in sorted(settings.model_fields_set - ONLY_HERE):
+    for name in sorted(settings.model_fields_set - ONLY_HERE - WITH_EACH_MODEL):
         value = getattr(settings, name)
         if _names_a_file(name, value):
             plan.own_files[place := f"prompts/own-{name}{Path(value).suffix}"] = _existing(typed_path(value))
             value = place
-        if name == "engine" and settings.plug_in:
-            module = Path(settings.plug_in[0].replace(".", "/"))
-            plan.own_files |= _included_files([module if module.is_dir() else Path(f"{module}.py")])
         if name == "documents":
             files = {file: path for file, path in files_in(value).items() if path.is_file()}
             if not files:
@@ -182,6 +197,28 @@ def plan_space(
             target = plan.secrets if name in SECRET else plan.variables
             target[PREFIX + name.upper()] = value if isinstance(value, str) else json.dumps(value)
     return plan
+
+
+def _plan_models(plan: SpacePlan) -> None:
+    """A run's checkpoints are listed one by one, since the Space has no folder like the owner's."""
+    settings = plan.settings
+    shared = SharedOptions(**settings.model_dump(include=set(SharedOptions.model_fields) - WITH_EACH_MODEL))
+    typed = []
+    for number, listed in enumerate(plan.models):
+        options = listed.options
+        if options.plug_in:
+            module = Path(options.plug_in[0].replace(".", "/"))
+            plan.own_files |= _included_files([module if module.is_dir() else Path(f"{module}.py")])
+        if options.prompt_format != shared.prompt_format and _names_a_file("prompt_format", options.prompt_format):
+            plan.own_files[place := f"prompts/own-format-{number}.jinja"] = typed_path(str(options.prompt_format))
+            options = options.model_copy(update={"prompt_format": place})
+        typed.append(
+            listed._replace(options=options).as_typed(shared) + (" --default" if number and listed.is_default else "")
+        )
+    if settings.model or settings.base_model:
+        has_an_address = any(listed.options.base_url != shared.base_url for listed in plan.models)
+        target = plan.secrets if has_an_address else plan.variables
+        target[PREFIX + "MODEL"] = json.dumps(typed) if len(typed) > 1 else typed[0]
 
 
 def _names_a_file(setting: str, value: Any) -> bool:

@@ -15,8 +15,9 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 
-from chatspace.commands.deploy.checks import check_model, try_own_engine
+from chatspace.commands.deploy.checks import check_models, try_own_engine
 from chatspace.commands.deploy.folder import MARKER, SECRET, SpacePlan, plan_space
+from chatspace.commands.deploy.own_models import agreed
 from chatspace.engines import BASE_URL_KEY, REPO_NAME, ChatspaceError, InvalidRequest
 from chatspace.settings import PREFIX, Settings
 
@@ -36,11 +37,16 @@ def run_deploy(settings: Settings, args: argparse.Namespace) -> None:
         raise InvalidRequest(
             f"--hardware must be one of {', '.join(hardware.value for hardware in hub.SpaceHardware)}."
         )
-    plan = plan_space(settings, _extra_secrets(args), args.include, args.requirement)
+    dataset = f"{args.space}-votes"
+    if settings.arena and not settings.feedback and agreed(f"Save the votes in the private dataset {dataset}?"):
+        settings = settings.model_copy(update={"feedback": dataset})
+    plan = plan_space(
+        settings, _extra_secrets(args), args.include, args.requirement, args.model_repo or f"{args.space}-model"
+    )
     plan.requirements(args.hardware or "cpu-basic")  # refuses what can't run there, before a Space is made
     for note in plan.notes:
         log.warning("%s", note)
-    if settings.plug_in and not args.no_trial:
+    if any(listed.options.plug_in for listed in plan.models) and not args.no_trial:
         with tempfile.TemporaryDirectory() as folder:
             plan.write(Path(folder), args.hardware or "cpu-basic")
             try_own_engine(plan, Path(folder))
@@ -49,8 +55,11 @@ def run_deploy(settings: Settings, args: argparse.Namespace) -> None:
             raise InvalidRequest(f"{args.dry_run} isn't an empty folder: pick a new one.")
         plan.write(args.dry_run, args.hardware or "cpu-basic")
         lines = [f"Variable {name}={value}" for name, value in plan.variables.items()]
+        lines += [f"Model file {plan.own_models.repo}/{place}" for place in plan.own_models.full]
         print(f"Wrote {args.dry_run}", *lines, *(f"Secret {name}" for name in plan.secrets), sep="\n")
         return
+    if plan.own_models.full and not args.model_repo:
+        plan.own_models.require_consent()
     with _explained(args.space):
         _publish(hub.HfApi(), plan, args)
     print(f"{constants.ENDPOINT}/spaces/{args.space}")
@@ -77,18 +86,24 @@ def _publish(api: hub.HfApi, plan: SpacePlan, args: argparse.Namespace) -> None:
     old_secrets = api.get_space_secrets(space) if exists else {}
     plan.requirements(hardware)
     # A secret can't be read back, so the owner's token stands in for one that the Space already has.
-    check_model(plan.settings, hardware, plan.secrets.get("HF_TOKEN") or "HF_TOKEN" in old_secrets)
+    check_models(plan, hardware, plan.secrets.get("HF_TOKEN") or "HF_TOKEN" in old_secrets)
+    if plan.own_models.full:
+        plan.own_models.check_repo(api, args.force)
     if not exists:
         api.create_repo(space, repo_type="space", space_sdk="gradio", space_hardware=hardware, private=args.private)
     if exists and args.private:
         api.update_repo_settings(space, repo_type="space", private=True)
     if exists and args.hardware:
         api.request_space_hardware(space, args.hardware)
+    if plan.own_models.full:
+        plan.own_models.upload(api)
     # Or the old key would go to a new server, or chats and calls to the old one.
-    for name in (BASE_URL_KEY, *(PREFIX + setting.upper() for setting in SECRET)):
+    for name in (BASE_URL_KEY, PREFIX + "MODEL", *(PREFIX + setting.upper() for setting in SECRET)):
         if name in old_secrets and name not in plan.secrets:
             log.info("Removing %s, which this deployment doesn't set", name)
             api.delete_space_secret(space, name)
+    if PREFIX + "MODEL" in plan.secrets and PREFIX + "MODEL" in api.get_space_variables(space):
+        api.delete_space_variable(space, PREFIX + "MODEL")  # one name can't be both
     # Credentials go first, so that the Space is never up without them. Old secrets stay for the same reason.
     for name, value in plan.secrets.items():
         api.add_space_secret(space, name, value)

@@ -6,6 +6,7 @@ import { composerCommands, connectComposer, focusBox } from "./composer.js";
 import { $, notify, recall, remember, sleep } from "./dom.js";
 import { connectFrame } from "./frame.js";
 import { connectMessages, messageCommands, showContext } from "./messages.js";
+import { modelCommands } from "./models.js";
 import { connectPictures, pictureCommands } from "./pictures.js";
 import { post, Refusal } from "./server.js";
 import { act, connect, open, session, stop } from "./session.js";
@@ -39,6 +40,7 @@ const commands = {
   ...attachmentCommands,
   ...composerCommands,
   ...messageCommands,
+  ...modelCommands,
   ...listCommands,
   ...pictureCommands,
   ...presetCommands,
@@ -81,15 +83,26 @@ const VALUES = {
   welcome: () => [session.about.welcome],
 };
 
+function picked() {
+  const { model, b_model, mode } = session.chat?.settings ?? {};
+  return { model, b_model, mode };
+}
+
 async function askAbout() {
   while (true) {
     try {
-      return await post("about", {});
+      return await post("about", picked());
     } catch (error) {
       if (error instanceof Refusal) notify(error.message);
       await sleep(1000);
     }
   }
+}
+
+function showEngine() {
+  showSettings();
+  labelAttach();
+  showContext();
 }
 
 /** Says what loading is doing, then fits the page to the engine. */
@@ -101,10 +114,25 @@ async function awaitModel(redraw) {
     session.about = await askAbout();
     redraw("welcome");
   }
-  showSettings();
-  labelAttach();
-  showContext();
+  showEngine();
   if (session.chat.head) act({ do: "show" }); // now with the buttons that this engine supports
+}
+
+/** With several models, defaults and controls follow the ones that the chat has picked, once those have loaded. */
+function followModels(redraw) {
+  let fittedTo = "{}";
+  async function fit(evenIfSame) {
+    const wanted = JSON.stringify(picked());
+    if (session.about.models.length < 2 || (wanted === fittedTo && !evenIfSame)) return;
+    fittedTo = wanted;
+    const about = await askAbout();
+    if (wanted !== fittedTo || JSON.stringify(about) === JSON.stringify(session.about)) return;
+    session.about = about;
+    redraw("welcome");
+    showEngine();
+  }
+  for (const name of ["settings", "picked"]) session.addEventListener(name, () => fit(false));
+  session.addEventListener("changed", () => fit(session.about.provisional));
 }
 
 export async function start(trigger) {
@@ -121,6 +149,7 @@ export async function start(trigger) {
     },
   };
   connectSettings(redraw);
+  followModels(redraw);
   connectMessages();
   connectList();
   connectTabs();

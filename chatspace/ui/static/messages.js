@@ -81,13 +81,14 @@ export const messageCommands = {
 
   async token(span) {
     const index = Number(span.dataset.index);
-    const [text, logprob, others] = nodeAt(span).tokens[index];
+    const { judge } = span.parentElement.dataset;
+    const [text, logprob, others] = judge ? JSON.parse(span.dataset.scored) : nodeAt(span).tokens[index];
     const percent = (value) => `${(100 * Math.exp(value)).toFixed(1)}%`;
     const canPick = others.length && span.closest(".can-pick");
     const listed = others.map(([other, value]) => `${JSON.stringify(other)} ${percent(value)}`).join(" · ");
     const picked = await ask({
       title: `${JSON.stringify(text)}: ${percent(logprob)}`,
-      note: canPick ? "Pick a token to go on from it, in a new branch." : listed,
+      note: canPick ? "Pick a token to go on from it, in a new branch." : judge && listed ? `${judge} would write: ${listed}` : listed,
       choices: (canPick ? others : []).map(([other, value]) => [element("code", {}, JSON.stringify(other)), percent(value)]),
     });
     if (picked !== null && !isBusy()) focusBox(), act({ do: "pick", node: span.dataset.node, index, text: others[picked][0] });

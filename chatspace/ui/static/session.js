@@ -30,7 +30,7 @@ const emit = (name) => session.dispatchEvent(new Event(name));
 const blank = (settings) => ({ ...structuredClone(session.about.blank), id: newId(), updated: Date.now(), settings });
 
 const drawnFrom = ({ head, compared, nodes, settings }) =>
-  JSON.stringify([head, compared, settings.token_view, nodes.map((node) => [node.id, node.ended, node.rating, wordsOf(node).length])]);
+  JSON.stringify([head, compared, settings.token_view, settings.judge, nodes.map((node) => [node.id, node.ended, node.rating, wordsOf(node).length])]);
 
 function sayUnsaved(error) {
   const cause = error?.name === "QuotaExceededError" ? "is full" : "is blocked";
@@ -156,7 +156,7 @@ function show(chat, run) {
   const view = run?.view;
   classList.toggle("writing", isWriting());
   classList.toggle("stopping", isWriting() && run.stopping);
-  const waiting = run?.uploading ? "Sending this chat's pictures again…" : view?.status ? `Waiting for the model. ${view.status}` : "";
+  const waiting = run?.uploading ? "Sending this chat's pictures again…" : (view?.status ?? "");
   $("#connection").textContent = !running.has(chat.id) ? "" : run.connected ? waiting : "The connection was lost. Reconnecting…";
   if (view?.nodes) {
     const first = classList.contains("stale") || session.history !== view.history;
@@ -166,6 +166,7 @@ function show(chat, run) {
     if (first) emit("changed");
   }
   classList.toggle("empty", !chat.nodes.length);
+  if (view?.nodes || !chat.nodes.length) document.body.dataset.ballot = view?.ballot ?? "";
   classList.toggle("comparing", chat.compared.length > 0);
 }
 

@@ -2,9 +2,10 @@
 
 import { ask, confirmed } from "./dialog.js";
 import { $, element, notify, recall, remember } from "./dom.js";
+import { showModels } from "./models.js";
 import { act, save, session, typedIn } from "./session.js";
 
-const MODE_NOTES = { Compare: "Compare: each message gets two replies", Completion: "Completion: the model continues your text" };
+const MODE_NOTES = { Arena: "Arena: two unnamed models answer", Compare: "Compare: each message gets two replies", Completion: "Completion: the model continues your text" };
 
 let redraw;
 
@@ -13,14 +14,21 @@ const controlOf = (side, name) => session.about.sides[side][name];
 const ownPresets = () => recall("localStorage", "presets") ?? { version: 1, system: [], sampling: [] };
 
 function setValue(name, value) {
-  if (value === undefined || value === session.about.defaults[name]) delete session.chat.settings[name];
+  if (value === undefined || (value === session.about.defaults[name] && name !== "b_model")) delete session.chat.settings[name];
   else session.chat.settings[name] = value;
+}
+
+function modeInUse() {
+  const { controls, modes } = session.about;
+  return controls.includes("mode") && modes.includes(valueOf("mode")) ? valueOf("mode") : modes[0];
 }
 
 /** What follows from the values: the mode, and in each menu the preset that they add up to, if any. */
 function showConsequences() {
-  const mode = session.about.controls.includes("mode") ? valueOf("mode") : "Chat";
+  const mode = modeInUse();
   document.body.dataset.mode = mode;
+  document.body.classList.toggle("token-view", valueOf("token_view"));
+  showModels();
   $("#mode-note").textContent = MODE_NOTES[mode] ?? "";
   for (const box of document.querySelectorAll(".presets")) {
     const select = box.querySelector("select");
@@ -41,7 +49,7 @@ export function showSettings() {
 
 /** For Gradio to put into the controls. */
 export const controlValues = () =>
-  session.about.controls.map((name, at) => ({ __type__: "update", ...session.about.fitted[at], value: valueOf(name) }));
+  session.about.controls.map((name, at) => ({ __type__: "update", ...session.about.fitted[at], value: name === "mode" ? modeInUse() : valueOf(name) }));
 
 /** Until it has settings of its own, the second side starts as a copy of the first. */
 function startSideB() {
@@ -68,8 +76,9 @@ function controlChanged(field) {
   setValue(name, value);
   if (field.type === "textarea") typedIn.add(session.chat);
   if (name === "mode" && value === "Compare") startSideB();
-  if (name === "token_view" && session.chat.head) act({ do: "show" });
+  if (["token_view", "judge"].includes(name) && session.chat.head) act({ do: "show" });
   showConsequences();
+  session.dispatchEvent(new Event("picked"));
   save();
 }
 
@@ -130,7 +139,7 @@ export function connectSettings(redrawPart) {
   const markEmpty = () => document.querySelectorAll('#settings input[type="number"]').forEach((box) => (box.placeholder = "auto"));
   new MutationObserver(markEmpty).observe($("#settings"), { childList: true, subtree: true });
   markEmpty();
-  $("#settings").addEventListener("input", ({ target }) => controlChanged(target));
+  for (const box of [$("#settings"), $("#models")]) box?.addEventListener("input", ({ target }) => controlChanged(target));
   // A slider's box that was left empty or out of range then shows the value that is used.
   const correct = (box) => box.value !== String(valueOf(nameOf(box)) ?? "") && showSettings();
   $("#settings").addEventListener("focusout", ({ target }) => target.type === "number" && setTimeout(correct, 0, target));

@@ -25,7 +25,8 @@ AT_ONCE = 16
 SECONDS_BETWEEN_TRIES = (0.5, 1.5)
 """While the server is busy."""
 ABLE = frozenset(
-    {*Sampling.model_fields, "completion", "tools", "tool_choice", "continue", "images"} - {"repetition_window"}
+    {*Sampling.model_fields, "completion", "tools", "tool_choice", "continue", "images"}
+    - {"repetition_window", "prompt_logprobs"}
 )
 
 T = TypeVar("T")
@@ -106,6 +107,8 @@ class RemoteEngine(Engine):
         self.check_pictures(chat)
         if chat is None and not isinstance(prompt, str):
             raise InvalidRequest("The openai engine takes text, not token ids.", "prompt")
+        if sampling.prompt_logprobs:
+            raise InvalidRequest("The openai engine doesn't support prompt_logprobs.", "prompt_logprobs")
         if chat and "tool_choice" in self.supports:
             chat.check_schema(sampling)
         for name in self._connection.kind.lacks & sampling.model_dump(exclude_defaults=True).keys():
