@@ -4,19 +4,24 @@ import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...errors import LoadError
 from ...options import EngineOptions, Report
 from ...prompting.vocabulary import read_vocabulary
-from ...runtime.backend import Backend, Feed, Logits
+from ...runtime.backend import Adapter, Backend, Feed, Logits
 from ...runtime.drafts import Bigrams, DraftCost
 from ...sources.source import Source
 from ...system.machine import require_memory, usable_cores
+from .adapters import lay_out
 from .bigrams import find_bigrams
 from .kernels.team import Team
 from .kernels.tile import TILE
 from .packed import packed_folder
 from .runner import Runner
+
+if TYPE_CHECKING:
+    from ...sources.lora import Lora
 
 ROW_COST = 0.06 if TILE.lanes == 16 else 0.1
 """What one more token adds to a step."""
@@ -31,9 +36,10 @@ class FastCpuBackend(Backend):
     chunk_tokens = 192
 
     def __init__(self, source: Source, options: EngineOptions, report: Report) -> None:
-        folder = packed_folder(source, report)
+        self._folder = folder = packed_folder(source, report)
         metadata = json.loads((folder / "model.json").read_bytes())
-        require_memory((folder / "weights.bin").stat().st_size, source.name)
+        self.weight_bytes = (folder / "weights.bin").stat().st_size
+        require_memory(self.weight_bytes, source.name)
         self.vocabulary = read_vocabulary(metadata["tokenizer"])
         self.context = options.context_for(metadata["longest"])
         self._team = Team(options.threads or usable_cores())
@@ -76,6 +82,9 @@ class FastCpuBackend(Backend):
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
         return self._runner.run(feeds)
+
+    def adapter(self, lora: "Lora") -> Adapter:
+        return lay_out(lora, self._folder)
 
     def rewind(self, slot: int, length: int) -> int:
         return self._runner.rewind(slot, length)

@@ -16,6 +16,7 @@ from numba.core import event
 
 from ...sources.disk_cache import SEAL, digest, digest_of_code, is_intact, seal, writable_folder
 from .kernels.forward import OPERATIONS, PHASE, forward
+from .kernels.linear import round_columns
 from .kernels.records import SCRATCH, STEP, record_type
 from .kernels.tile import MULTIPLY, TARGET
 from .kernels.vectors import KERNEL
@@ -27,8 +28,9 @@ BUILD = digest(KERNELS, TARGET, numba.__version__, __name__)
 
 log = logging.getLogger("chatspace")
 
-COMMON = ("forward", "multiply8", "Round", "Project", "Remember", "Attend")
+COMMON = ("forward", "multiply8", "Round", "Lower", "Project", "Remember", "Attend")
 """What every model needs."""
+ON_INTEGERS = {**MULTIPLY, "round_columns": round_columns}
 THREAD = "chatspace-compile"
 _lock, _exiting = threading.Lock(), threading.Event()
 
@@ -43,8 +45,8 @@ def _compile_forward(cached: bool) -> Any:
 def _compile_function(name: str, cached: bool) -> Any:
     if name == "forward":
         return _compile_forward(cached)
-    if name in MULTIPLY:
-        function, arguments = MULTIPLY[name], [types.int64] * 7
+    if name in ON_INTEGERS:
+        function, arguments = ON_INTEGERS[name], [types.int64] * 7
     else:
         own, step, scratch = map(numba.from_dtype, (record_type(KINDS[name]), STEP, SCRATCH))
         function, arguments = OPERATIONS[KINDS[name]], [own, step, types.int64, types.int64, scratch]

@@ -13,6 +13,7 @@ from .kernels.cache import PAGE
 from .kernels.experts import most_bands
 from .kernels.forward import PHASE, Phase
 from .kernels.linear import Project
+from .kernels.lora import MOST_RANKS, ROWS_IN_A_RUN, Run
 from .kernels.records import (
     ROWS_AT_ONCE,
     SCRATCH,
@@ -55,6 +56,7 @@ class Plan(NamedTuple):
     tasks: Any
     blocks: Any
     spans: Any
+    runs: Any
 
 
 def _read(path: Path) -> Any:
@@ -93,6 +95,8 @@ class Interpreter:
             "mixed": queries * head,
             "masses": queries * 16,
             "shares": 5 * queries,
+            "window": ROWS_IN_A_RUN * MOST_RANKS // 4,
+            "biases": ROWS_AT_ONCE * COLUMNS,
         }
         self._spaces = {name: aligned((self._team.size, padded(size)), np.float32) for name, size in floats.items()}
         self._scratch = np.zeros(self._team.size, SCRATCH)
@@ -140,7 +144,9 @@ class Interpreter:
                 products = (number, files[Weights] + arguments.weights, arguments.tiles, tile_bytes)
         self._phases = np.array(phases[::-1], PHASE)
 
-    def plan(self, stretches: Sequence[Stretch], spans: Sequence[Span] = (), wanted: int = 0) -> Plan:
+    def plan(
+        self, stretches: Sequence[Stretch], spans: Sequence[Span] = (), wanted: int = 0, runs: Sequence[Run] = ()
+    ) -> Plan:
         size = self._block_tokens
         pieces = [
             (first + at, min(size, tokens - at), position + at, pages, horizon)
@@ -151,14 +157,23 @@ class Interpreter:
         for _, neighbours in groupby(pieces, lambda piece: piece[0] // ROWS_AT_ONCE):
             band = list(neighbours)
             listed += [(*piece, len(listed), len(band)) for piece in band]
-        blocks, span_array = np.array(listed, np.int64), np.array(spans, np.int64)
+        blocks, span_array, run_array = (np.array(records, np.int64) for records in (listed, spans, runs))
         tokens = stretches[-1].first + stretches[-1].tokens
         routed = tokens * self.program.chosen_experts
         groups = [min(count, MOST_ROW_GROUPS) for count in (tokens, wanted, routed)]
         bands = [-(-tokens // ROWS_AT_ONCE), -(-wanted // ROWS_AT_ONCE), most_bands(routed, self.program.experts)]
-        units = np.array([*groups, *bands, len(blocks), len(spans), 1], np.int64)  # in the order of `Unit`
-        step = Step(tokens, wanted, routed, blocks.ctypes.data, len(blocks), span_array.ctypes.data)
-        return Plan(np.array([step], STEP), units[self._units] * self._parts, blocks, span_array)
+        units = np.array([*groups, *bands, len(blocks), len(spans), 1, len(runs)], np.int64)  # in the order of `Unit`
+        step = Step(
+            tokens,
+            wanted,
+            routed,
+            blocks.ctypes.data,
+            len(blocks),
+            span_array.ctypes.data,
+            run_array.ctypes.data,
+            len(runs),
+        )
+        return Plan(np.array([step], STEP), units[self._units] * self._parts, blocks, span_array, run_array)
 
     def run(self, plan: Plan, first: int, end: int) -> None:
         """The operations from `first` up to `end`."""

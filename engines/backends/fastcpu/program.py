@@ -11,6 +11,9 @@ from .kernels.records import Function, Rows, field_types
 KINDS = {kind.__name__: kind for kind in OPERATIONS}
 PICKS = "wanted"
 """The buffer that lists the rows whose logits are wanted."""
+PRODUCTS = "products.safetensors"
+"""The file that says how each product's layers were arranged, for adapters to be arranged alike."""
+LAYER_SHIFT = 32
 
 
 def padded(size: int) -> int:
@@ -30,6 +33,7 @@ class Unit(IntEnum):
     BLOCKS = 6
     SPANS = 7
     STEPS = 8
+    RUNS = 9
 
 
 class Operation(NamedTuple):

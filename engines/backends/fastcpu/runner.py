@@ -8,6 +8,7 @@ import numpy as np
 
 from ...runtime.backend import Feed, Logits
 from ...runtime.vision import horizons
+from .adapters import runs_of
 from .inputs import Inputs, Reading
 from .interpreter import Interpreter, Stretch
 from .kernels.cache import PAGE, Remember
@@ -55,9 +56,9 @@ class Runner:
     def run(self, feeds: Sequence[Feed]) -> Logits:
         for feed in feeds:
             self._check(feed)
-        readings, spans, wanted, rows = [], [], list[int](), 0
+        readings, spans, adapters, ends, rows = [], [], [], {}, 0
         stretches: list[Stretch] = []
-        for feed in feeds:
+        for feed in sorted(feeds, key=lambda feed: id(feed.adapter)):  # so that an adapter's rows share its products
             tokens = feed.tokens
             self.lengths[feed.slot] += len(tokens)
             self.pages.resize(feed.slot, self.lengths[feed.slot])
@@ -67,13 +68,14 @@ class Runner:
                 spans.append(Span(rows, len(tokens), len(tokens) - drafts, state))
             readings.append(Reading(rows, self.lengths[feed.slot] - len(tokens), tokens, feed.pictures))
             stretches += self._stretches(readings[-1], feed.slot)
-            rows += len(tokens)
-            wanted += range(rows - feed.wanted, rows)
+            adapters.append((feed.adapter, len(tokens)))
+            ends[feed.slot] = rows = rows + len(tokens)
+        wanted = [row for feed in feeds for row in range(ends[feed.slot] - feed.wanted, ends[feed.slot])]
         interpreter, program = self._interpreter, self.program
         interpreter.make_room(rows, len(wanted))
         self._inputs.fill(readings)
         interpreter.buffer(Rows(PICKS, 1, 0, 1, WANTED), len(wanted)).view(np.int32)[:, 0] = wanted
-        plan = interpreter.plan(stretches, spans, len(wanted))
+        plan = interpreter.plan(stretches, spans, len(wanted), runs_of(adapters))
         interpreter.run(plan, 0, len(program.operations) if wanted else self._cache_operations)
         return interpreter.buffer(program.output, len(wanted))[:, : program.output_width]  # type: ignore[no-any-return,unused-ignore]
 

@@ -1,10 +1,12 @@
 """transformers as a back end. It tries the model at start-up to find the fastest way that gives the right answer."""
 
 import contextlib
+import gc
 import logging
 import re
+import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ import torch
 from ...errors import LoadError
 from ...options import EngineOptions, Report
 from ...prompting.vocabulary import read_vocabulary
-from ...runtime.backend import Feed, Logits
+from ...runtime.backend import Adapter, Feed, Logits
 from ...runtime.budget import cache_budget
 from ...runtime.drafts import LONGEST_DRAFT, DraftCost
 from ...runtime.rows import Row
@@ -21,6 +23,7 @@ from ...sources.checkpoints import explained, longest_context, read_tokenizer
 from ...sources.source import Source
 from ...system.machine import is_zero_gpu, usable_cores
 from ...vision.processor import Processor
+from .adapters import LiveAdapters
 from .attention import PAGED
 from .copies import to_host
 from .graphs import CudaCapture, most_queries
@@ -31,6 +34,9 @@ from .pool import PAGE, Pool
 from .separate import Separate, cache_bytes, has_only_attention
 from .shortlists import shortlisted
 from .vision import TransformersVision
+
+if TYPE_CHECKING:
+    from ...sources.lora import Lora
 
 log = logging.getLogger("chatspace")
 
@@ -68,6 +74,7 @@ class TransformersBackend(SnapshotBackend):
             device_map = "cuda" if untried else "cpu"
         with torch.inference_mode(False):
             self.model, self.precision = load_model(source, options, device, device_map)
+        self.weight_bytes, self._adapters = self.model.get_memory_footprint(), LiveAdapters(self.model)
         self.context = options.context_for(longest_context(self.model.config.get_text_config()))
         usual_attention = self.model.config.get_text_config()._attn_implementation
         with explained(source):
@@ -121,14 +128,14 @@ class TransformersBackend(SnapshotBackend):
     def _assume_passes(self) -> None:
         """From the configuration alone, the way that is right for every model."""
         config = self.model.config.get_text_config()
-        self._passes: Separate | Paged = Separate(self.model)
+        self._passes: Separate | Paged = Separate(self.model, self._adapters)
         self._passes.one_by_one = not has_only_attention(self.model)
         self.vocab_size = min(self.model.get_input_embeddings().num_embeddings, config.vocab_size)
         self._slot_bytes, self._token_bytes = 0, 4 * config.num_hidden_layers * config.hidden_size  # at most
         self.rewinds_freely, self.max_running = has_only_attention(self.model, windows=False), 8
 
     def _choose_passes(self, fuse: bool) -> None:
-        self._passes = separate = Separate(self.model)
+        self._passes = separate = Separate(self.model, self._adapters)
         rows = self.model.get_input_embeddings().num_embeddings
         self._sample = [token % rows for token in self.vocabulary.encode(SAMPLE)[:12]]
         count = len(self._sample)
@@ -158,7 +165,7 @@ class TransformersBackend(SnapshotBackend):
             usual = language_model.config._attn_implementation
             language_model.set_attn_implementation(PAGED)
             undo_fusing = fuse_norms(self.model) if fuse else None
-            self._passes = paged = Paged(self.model, example)
+            self._passes = paged = Paged(self.model, example, self._adapters)
             self.rewinds_freely = paged.states is None
             if agrees():
                 self._token_bytes = paged.pool.row_bytes
@@ -181,6 +188,9 @@ class TransformersBackend(SnapshotBackend):
             self.rewind(0, 0)
             self.rewind(1, 0)
         return np.concatenate(rows)
+
+    def adapter(self, lora: "Lora") -> Adapter:
+        return self._adapters.read(lora)
 
     def longest_draft(self, sharing: int) -> int:
         graphs = self._passes.graphs if isinstance(self._passes, Paged) else None
@@ -232,5 +242,10 @@ class TransformersBackend(SnapshotBackend):
         return False
 
     def close(self) -> None:
-        del self.model, self._passes
+        had_a_gpu = self.model.device.type == "cuda" and not is_zero_gpu()
+        del self.model, self._passes, self._adapters
         self.vision = None
+        if threading.main_thread().is_alive():  # another model may need the room at once
+            gc.collect()
+            if had_a_gpu:
+                torch.cuda.empty_cache()

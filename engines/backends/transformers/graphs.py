@@ -19,6 +19,8 @@ MOST_TOKENS = 128
 """In a step, with drafts and padding."""
 MOST_QUERIES = 16
 FEWEST_KEYS = 512
+MOST_GRAPHS = 256
+"""Each set of adapters in a step has graphs of its own. Beyond this many, the next sets start afresh."""
 
 Replay = Callable[[], None]
 Capture = Callable[[Callable[[], None]], Replay]
@@ -93,8 +95,10 @@ class Graphs:
 
     def run(self, inputs: Inputs, wanted: Any) -> Any:
         """Those rows of the logits. `inputs` are on the host, and `wanted` is on the device."""
-        key = inputs.blocks[0].shape, inputs.positions.ndim
+        key = inputs.blocks[0].shape, inputs.positions.ndim, inputs.adapters, inputs.masks is None
         if (graph := self._graphs.get(key)) is None:
+            if len(self._graphs) >= MOST_GRAPHS:
+                self.clear()
             graph = _Graph(map_tensors(inputs, lambda tensor: to_device(tensor, wanted.device)))
             logits = self._plain(graph.inputs)
             if self._logits is None:

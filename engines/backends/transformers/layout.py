@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...runtime.backend import Feed
+from ...runtime.backend import Adapter, Feed
 from ...runtime.vision import horizons, overlaps
 from .pool import PADDING_PAGE, PAGE, Pool
 from .vision import picture_positions
@@ -72,6 +72,8 @@ class Inputs(NamedTuple):
     kept: Any  # the columns of `tokens` that get logits
     states: Any  # [chats]: the rows of their recurrent states, or None
     blocks: tuple[Block, ...]
+    adapters: tuple[Adapter, ...] = ()
+    masks: Any = None  # [adapters, tokens, 1]: which tokens have which, unless all have the same
 
 
 def group(spans: Sequence[Span], spare_keys: int) -> list[list[Span]]:
@@ -120,7 +122,12 @@ def lay_out(
     rows = None
     if states:
         rows = torch.tensor([states.pages[span.feed.slot][0] for span in spans] + [PADDING_PAGE] * (lines - len(spans)))
-    inputs = Inputs(tokens, positions, writes, torch.from_numpy(kept), rows, blocks)
+    in_use, masks = {span.feed.adapter for span in spans}, None
+    adapters = tuple(sorted(filter(None, in_use), key=id))
+    if len(in_use) > 1:
+        own = [[span.feed.adapter is adapter for span in spans for _ in range(span.size)] for adapter in adapters]
+        masks = padded(own).view(len(adapters), -1, 1).bool()
+    inputs = Inputs(tokens, positions, writes, torch.from_numpy(kept), rows, blocks, adapters, masks)
     return inputs, line * len(kept) + kept.searchsorted(column)
 
 

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import cache_utils
 
 from ...runtime.backend import Feed
+from .adapters import LiveAdapters
 from .attention import PagedAttention
 from .copies import to_device
 from .graphs import Capture, Graphs, fixed_shape, most_queries
@@ -31,9 +32,9 @@ KEYS_PER_CALL, KEYS_PER_GRAPH = 1024, 16384
 class Paged:
     """The tokens go through the weights as one long line. Recurrent layers need a line for each chat."""
 
-    def __init__(self, model: Any, example: Any) -> None:
+    def __init__(self, model: Any, example: Any, adapters: LiveAdapters) -> None:
         """`example` is the cache that the model made for one chat."""
-        self.model = model
+        self.model, self._adapters = model, adapters
         self.pool = Pool(PAGE)
         is_hybrid = any(type(layer) in RECURRENT_LAYERS for layer in example.layers)
         self.states = RecurrentStates(model, example) if is_hybrid else None
@@ -114,7 +115,7 @@ class Paged:
     def run(self, inputs: Inputs) -> Any:
         """The plain pass. It never waits for the device, so it can be captured."""
         states = self.states.of(inputs.states) if self.states else contextlib.nullcontext()
-        with states as cache, sdpa_kernel(WITHOUT_CUDNN):
+        with states as cache, sdpa_kernel(WITHOUT_CUDNN), self._adapters.applying(inputs.adapters, inputs.masks):
             output = self.model(
                 input_ids=inputs.tokens,
                 position_ids=inputs.positions,

@@ -9,6 +9,7 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ...runtime.backend import Feed
+from .adapters import LiveAdapters
 from .vision import picture_positions, placing_pictures, token_types
 
 
@@ -20,8 +21,8 @@ def has_only_attention(model: Any, windows: bool = True) -> bool:
 class Separate:
     """A pass for each sequence, on whatever cache the model makes. This works for every architecture."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, adapters: LiveAdapters) -> None:
+        self.model, self._adapters = model, adapters
         self.caches: dict[int, Any] = {}
         self.one_by_one = False
         """Some recurrent models can only go on from their cache with a single token."""
@@ -46,7 +47,10 @@ class Separate:
         if (positions := picture_positions([feed], [start])) is not None:
             options["position_ids"] = positions.to(self.model.device)
         ids = torch.tensor([list(feed.tokens)], device=self.model.device)
-        with placing_pictures(self.model, [feed], [start]):
+        with (
+            placing_pictures(self.model, [feed], [start]),
+            self._adapters.applying([feed.adapter] if feed.adapter else []),
+        ):
             output = self.model(input_ids=ids, **options, **token_types(self.model, feed, start))
         self.caches[feed.slot] = getattr(output, self._cache_name)
         return output.logits[0]

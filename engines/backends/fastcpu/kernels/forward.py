@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from . import attention, cache, elementwise, experts, linear, recurrent
+from . import attention, cache, elementwise, experts, linear, lora, recurrent
 from .records import record_type
 from .team import claim, finish, first_task
 from .vectors import address_of, call_at
@@ -11,6 +11,7 @@ from .vectors import address_of, call_at
 OPERATIONS: dict[Any, Callable[..., None]] = {
     linear.Round: linear.round_rows,
     linear.Project: linear.project,
+    lora.Lower: lora.lower,
     cache.Remember: cache.remember,
     attention.Attend: attention.attend,
     elementwise.Normalize: elementwise.normalize,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .lora import lift
 from .records import Constant, Function, Rows, Weights, floats, integers, row_count, share
 from .tile import COLUMNS, FEW_ROWS, LIMITS_PAIRS, LINE, ZERO, fetch, fetch_to_write
 from .vectors import (
@@ -87,6 +88,14 @@ def quantize(x: Any, gains: int, scratch: Any, out: int, size: int, zero: int) -
     return scale / np.float32(8), total(squares)  # 8 is the length that the 64-wide transform adds
 
 
+def round_columns(matrix: int, count: int, width: int, scratch: int, out: int, size: int, scales: int) -> None:
+    """`quantize` for each of a matrix's rows, which are to be a tile's columns. Arrays come as addresses."""
+    for row in range(count):
+        x, space = view(matrix + 4 * row * width, (width,), np.float32), view(scratch, (width,), np.float32)
+        scale, _ = quantize(x, np.intp(0), space, out + row * width * size, size, np.intp(0))
+        view(scales, (count,), np.float32)[row] = scale
+
+
 class Round(NamedTuple):
     """A product's input: RMS-normed, if `normed_over` isn't 0, and rounded."""
 
@@ -130,11 +139,15 @@ class Project(NamedTuple):
     cubic: float
     """The activation is x * sigmoid(slope * x + cubic * x**3), which covers SiLU and GELU."""
     target: Rows
+    site: int
+    """Its number among the products that can have adapters, or -1."""
+    lowered: Rows
+    multiply_up: Function
 
 
 @inline
-def _column(sums: Any, row: int, at: int, columns: Any, scale: float) -> Any:
-    return multiply_add(load(sums, row * COLUMNS + at), load(columns, at) * scale, load(columns, COLUMNS + at))
+def _column(sums: Any, row: int, at: int, columns: Any, scale: float, bias: Any) -> Any:
+    return multiply_add(load(sums, row * COLUMNS + at), load(columns, at) * scale, load(bias, at))
 
 
 @inline
@@ -162,18 +175,23 @@ def project(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
         for row in range(first, end):
             for at in range(0, 4 * width, LINE):
                 fetch_to_write(address_of(floats(op.target, row)) + 4 * tile * width + at)
+    biases, bias_bytes = address_of(header) + 4 * COLUMNS, 0
+    if step.run_count and op.site >= 0:
+        lift(op, step, tile, first, end, view(biases, (COLUMNS,), np.float32), scratch)
+        biases, bias_bytes = scratch.biases, 4 * COLUMNS
     offsets = address_of(header) + 8 * COLUMNS if ZERO else 0
     call_at(op.multiply, (op.rounded[0] + first * row_bytes, rows, row_bytes, weights, scratch.sums, ahead, offsets))
     sums = view(scratch.sums, (rows, COLUMNS), np.int32)
     for row in range(rows):
         target, scale = floats(op.target, first + row), floats(op.scales, first + row)[0]
+        bias = view(biases + row * bias_bytes, (COLUMNS,), np.float32)
         if how == GATE:
             for at in range(0, 32, LANES):
-                gate, up = _column(sums, row, at, header, scale), _column(sums, row, at + 32, header, scale)
+                gate, up = _column(sums, row, at, header, scale, bias), _column(sums, row, at + 32, header, scale, bias)
                 store(target, tile * width + at, _activate(gate, slope, cubic) * up)
         else:
             for at in range(0, COLUMNS, LANES):
-                value, place = _column(sums, row, at, header, scale), tile * COLUMNS + at
+                value, place = _column(sums, row, at, header, scale, bias), tile * COLUMNS + at
                 if how == ADD:
                     value = value + load(target, place)
                 elif how == ACTIVATE:

@@ -70,6 +70,8 @@ class Step(NamedTuple):
     blocks: int
     block_count: int
     spans: int
+    runs: int
+    run_count: int
 
 
 class Scratch(NamedTuple):
@@ -83,6 +85,8 @@ class Scratch(NamedTuple):
     mixed: int  # [queries, head]
     masses: int  # [queries, 16]
     shares: int  # [5, queries]
+    window: int  # [rows in a run, ranks], bytes
+    biases: int  # [rows at once, 64]
 
 
 @cache

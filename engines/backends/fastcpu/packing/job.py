@@ -63,7 +63,7 @@ def pack(source: Source, folder: Path) -> None:
         reference = float32_logits().numpy()
 
     def pack_with(precision: Precision) -> float:
-        net = Network(folder, profile, precision)
+        net = Network(folder, profile, precision, takes_adapters=True)
         output = family.describe(net, language)
         net.finish(output.rows, output.width)
         if unused := needed - net.used:

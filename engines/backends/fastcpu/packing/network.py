@@ -1,15 +1,18 @@
 """A program while it is being described. Weights are written as they are met."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from safetensors.numpy import save_file
 
+from ..adapters import Product
 from ..kernels.records import TOKENS, Constant, Rows
-from ..program import Input, Operation, Program, Rope, Unit
+from ..program import LAYER_SHIFT, PRODUCTS, Input, Operation, Program, Rope, Unit
 from .reading import Profile
-from .rounding import ROWS_AT_ONCE, Matrix
+from .rounding import ROWS_AT_ONCE, Layout, Matrix, arrange
 
 
 class Precision(NamedTuple):
@@ -20,8 +23,10 @@ class Precision(NamedTuple):
 
 
 class Network:
-    def __init__(self, folder: Path, profile: Profile, precision: Precision) -> None:
-        self.precision = precision
+    def __init__(self, folder: Path, profile: Profile, precision: Precision, takes_adapters: bool = False) -> None:
+        self.precision, self.takes_adapters = precision, takes_adapters
+        self._layers: dict[str, int] = {}
+        self._products: list[Product] = []
         self.weights = (folder / "weights.bin").open("wb")
         self.used: set[str] = set()
         """The names of the parameters that the description has read."""
@@ -46,8 +51,25 @@ class Network:
             return source
         weight, bias = self.read(getattr(source, "weight", source)), getattr(source, "bias", None)
         bias = torch.zeros(len(weight)) if bias is None else self.read(bias).float()
-        names = frozenset([self._profile.name_of(weight)])
-        return Matrix(weight.data, torch.ones(len(weight)), bias, self._profile.activity(weight), names)
+        name, activity = self._profile.name_of(weight), self._profile.activity(weight)
+        origins = (self._layers.setdefault(name, len(self._layers) + 1) << LAYER_SHIFT) + torch.arange(len(weight))
+        return Matrix(weight.data, torch.ones(len(weight)), bias, activity, frozenset([name]), origins)
+
+    def add_product(self, matrix: Matrix, inputs: Layout, factors: Any, size: int) -> int:
+        """One that can have adapters. Returns its number."""
+        gains = arrange(factors / matrix.input_factors, inputs).float().numpy()
+        arrays = inputs.astype(np.int32), gains, matrix.origins.numpy(), matrix.scales.float().numpy(), np.array([size])
+        self._products.append(Product(*map(np.ascontiguousarray, arrays)))
+        return len(self._products) - 1
+
+    def _save_products(self) -> None:
+        numbers = {number for one in self._products for number in np.unique(one.origins >> LAYER_SHIFT).tolist()}
+        tensors = self._profile.tensors
+        layers = [(number, name, tensors[name].shape) for name, number in self._layers.items() if number in numbers]
+        arrays = {
+            f"{at}.{name}": array for at, one in enumerate(self._products) for name, array in one._asdict().items()
+        }
+        save_file(arrays, self._folder / PRODUCTS, {"layers": json.dumps(layers), "products": str(len(self._products))})
 
     def constant(self, values: Any) -> Constant:
         place = self._constants.tell()
@@ -86,6 +108,8 @@ class Network:
     def finish(self, output: Rows, width: int) -> None:
         self.weights.close()
         self._constants.close()
+        if self.takes_adapters:
+            self._save_products()
         sizes = self._page_bytes, self._state_bytes, self.experts, self.chosen_experts
         widened = sorted(self.precision.wide)
         Program(self._operations, self._inputs, self._ropes, output, width, *sizes, widened).save(self._folder)

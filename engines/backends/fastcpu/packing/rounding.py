@@ -17,6 +17,8 @@ ROWS_AT_ONCE = 512
 LEAST_SHARE = 0.5
 """An input that was quiet on the sample may not be on other text. It counts for at least this much of the usual."""
 
+PER_OUTPUT = ("weight", "scales", "bias", "origins")
+
 Layout = Any
 """For each padded place, the index of what stands there, or -1 for a zero."""
 
@@ -42,6 +44,9 @@ class Matrix:
     activity: Any  # [inputs]: their typical sizes
     names: frozenset[str]
     """Of the parameters that it comes from."""
+    origins: Any  # [outputs]: as in `Product`
+    input_factors: Any = 1.0
+    """What the parameters' own columns have been divided by."""
 
     def __len__(self) -> int:
         return len(self.weight)
@@ -51,22 +56,22 @@ class Matrix:
         return replace(self, scales=self.scales * factors, bias=self.bias * factors)
 
     def rows(self, layout: Layout) -> "Matrix":
-        weight, scales, bias = (arrange(tensor, layout) for tensor in (self.weight, self.scales, self.bias))
-        return replace(self, weight=weight, scales=scales, bias=bias)
+        return replace(self, **{name: arrange(vars(self)[name], layout) for name in PER_OUTPUT})
 
     def split(self, *sizes: int) -> list["Matrix"]:
         return [self.rows(rows.numpy()) for rows in torch.arange(len(self)).split(sizes)]
 
     def for_inputs_times(self, factors: Any) -> "Matrix":
-        return replace(self, weight=self.weight / factors, activity=self.activity * factors)
+        weight, activity = self.weight / factors, self.activity * factors
+        return replace(self, weight=weight, activity=activity, input_factors=self.input_factors * factors)
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:
     """Of matrices with the same input."""
     if len(matrices) == 1:
         return matrices[0]
-    weight, scales, bias = (torch.cat([vars(one)[name] for one in matrices]) for name in ("weight", "scales", "bias"))
-    return Matrix(weight, scales, bias, matrices[0].activity, frozenset().union(*(one.names for one in matrices)))
+    joined = {name: torch.cat([vars(one)[name] for one in matrices]) for name in PER_OUTPUT}
+    return replace(matrices[0], **joined, names=frozenset().union(*(one.names for one in matrices)))
 
 
 def balance(weight: Any, activity: Any) -> Any:

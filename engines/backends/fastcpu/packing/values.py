@@ -13,8 +13,10 @@ import torch
 from ....errors import UnsupportedModel
 from ..kernels.elementwise import CAP_COLUMNS, IDENTITY, CapLogits, Gate, Normalize
 from ..kernels.linear import ACTIVATE, ADD, GATE, SET, Project, Round
+from ..kernels.lora import MOST_RANKS, Lower
 from ..kernels.records import NO_ROWS, TOKENS, WANTED, Function, Rows, Weights
 from ..kernels.tile import COLUMNS
+from ..kernels.vectors import LANES
 from ..program import PICKS, Unit, padded
 from .network import Network, buffer
 from .rounding import Layout, Matrix, arrange, balance, plain_layout, stack, write_matrix
@@ -157,7 +159,27 @@ def multiply(
         np.concatenate([write_matrix(net.weights, one, x.layout, factors, size) for one in matrices])
     )
     function, (slope, cubic) = Function(f"multiply{8 * size}"), ACTIVATIONS[activation or "silu"]
-    projection = Project(rounded, scales, per, bands, function, weights, columns, tiles, how, slope, cubic, target)
+    site, lowered = -1, NO_ROWS
+    if net.takes_adapters and per == TOKENS and normed.bias is None:
+        site, lowered = net.add_product(first, x.layout, factors, size), buffer("lowered", LANES + MOST_RANKS)
+        net.emit(Lower(rounded, scales, function, site, lowered), Unit.RUNS)
+    projection = Project(
+        rounded,
+        scales,
+        per,
+        bands,
+        function,
+        weights,
+        columns,
+        tiles,
+        how,
+        slope,
+        cubic,
+        target,
+        site,
+        lowered,
+        Function("multiply8"),
+    )
     net.emit(projection, Unit.TOKEN_BANDS + per, tiles)
 
 
