@@ -1,5 +1,6 @@
 """From a model's name and options to a running engine."""
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -198,9 +199,9 @@ def _open_live(adapter: "Source", base: "Source", options: EngineOptions, report
         return None
     weights = None
     try:
-        lora = Lora(adapter)
-        weights = _weights(base, options, report, host)
-        engine = weights.with_adapter(options, adapter, lora)
+        with contextlib.closing(Lora(adapter)) as lora:
+            weights = _weights(base, options, report, host)
+            engine = weights.with_adapter(options, adapter, lora)
     except LoadError as error:
         if weights:
             host.let_go(weights)

@@ -69,6 +69,10 @@ class Lora(Mapping[str, Factors]):
         if not self._modules:
             raise LoadError(f"The adapter {source.name} holds no weights: save it again.")
 
+    def close(self) -> None:
+        """The file is mapped, and counts as memory until then."""
+        self._file.__exit__(None, None, None)
+
     def _check_config(self) -> None:
         config = self._config
         if config.get("peft_type") != "LORA":
