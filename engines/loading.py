@@ -44,6 +44,7 @@ LOCAL = {
 ONLY_TRANSFORMERS = ("quantize", "precision", "compile", "trust_remote_code")
 EVERY_ENGINE = ("model", "engine", "system_prompt")
 TAKE_ADAPTERS = ("fastcpu", "transformers")
+CANNOT_SHARE = "{} can't share its base's weights, since {}"
 ONLY_FOR_PROMPTS = {"model", "revision", "base_model", "prompt_format", "system_prompt"}
 """Models that differ only in these can run on the same weights, if they have the same files."""
 
@@ -197,18 +198,19 @@ def _open_live(adapter: "Source", base: "Source", options: EngineOptions, report
 
     if _candidates(options, base)[0][0] not in TAKE_ADAPTERS or options.compile or not base.tokenizer:
         return None
-    weights = None
     try:
-        with contextlib.closing(Lora(adapter)) as lora:
-            weights = _weights(base, options, report, host)
+        lora = Lora(adapter)
+    except UnsupportedModel as error:
+        return report(CANNOT_SHARE.format(adapter.name, error))
+    with contextlib.closing(lora):
+        weights = _weights(base, options, report, host)
+        try:
             engine = weights.with_adapter(options, adapter, lora)
-    except LoadError as error:
-        if weights:
+        except LoadError as error:
             host.let_go(weights)
-        if not isinstance(error, UnsupportedModel):
+            if isinstance(error, UnsupportedModel):
+                return report(CANNOT_SHARE.format(adapter.name, error))
             raise
-        report(f"{adapter.name} can't share its base's weights, since {error}")
-        return None
     report(f"Adapter: {adapter.name}, on the weights of {base.name}")
     return engine
 

@@ -11,6 +11,7 @@ from chatspace.chats.feedback import VERSION, dataset_files, is_dataset
 from chatspace.engines import InvalidRequest, read_text, typed_path
 
 DEFAULT_FILE = "votes.jsonl"
+LINE_START = '{"version"'
 
 Choice = Literal["a", "b", "tie", "neither"]
 Messages = list[dict[str, Any]]
@@ -88,7 +89,7 @@ def _rows(file: Path, cut_off: list[str]) -> Iterator[tuple[str, Any]]:
         try:
             yield place, json.loads(line)
         except (ValueError, RecursionError):
-            if not line.startswith('{"version"'):
+            if not LINE_START.startswith(line[: len(LINE_START)]):
                 raise InvalidRequest(
                     f"{place} is not JSON. Votes are JSON Lines: one whole object on each line."
                 ) from None
