@@ -201,16 +201,18 @@ def _open_live(adapter: "Source", base: "Source", options: EngineOptions, report
     try:
         lora = Lora(adapter)
     except UnsupportedModel as error:
-        return report(CANNOT_SHARE.format(adapter.name, error))
+        report(CANNOT_SHARE.format(adapter.name, error))
+        return None
     with contextlib.closing(lora):
         weights = _weights(base, options, report, host)
         try:
             engine = weights.with_adapter(options, adapter, lora)
         except LoadError as error:
             host.let_go(weights)
-            if isinstance(error, UnsupportedModel):
-                return report(CANNOT_SHARE.format(adapter.name, error))
-            raise
+            if not isinstance(error, UnsupportedModel):
+                raise
+            report(CANNOT_SHARE.format(adapter.name, error))
+            return None
     report(f"Adapter: {adapter.name}, on the weights of {base.name}")
     return engine
 

@@ -1,19 +1,21 @@
 """What votes say about models, and how sure that is."""
 
+import importlib.util
+import math
+import statistics
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import choix
 import numpy as np
-from scipy import stats
-from scipy.sparse.csgraph import connected_components
 
 from chatspace.chats.votes import Outcome
+from chatspace.engines import InvalidRequest
 
 CONFIDENCE = 0.95
 FEWEST_VOTES = 10
 """With fewer wins and losses than this, a model is neither ahead nor behind."""
+NEEDS_LIBRARY = "Ranking more than two models needs a library that isn't installed: pip install choix"
 RESAMPLES = 500
 TAILS = ((1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2)
 
@@ -40,6 +42,10 @@ class _Rates(NamedTuple):
     estimates: Any  # [models]
     bounds: Any  # [2, models]
     ahead: Any  # [models, models]: whether one is ahead of another by more than chance
+
+
+def can_rank() -> bool:
+    return importlib.util.find_spec("choix") is not None
 
 
 def results_of(outcomes: Iterable[Outcome]) -> Results:
@@ -83,8 +89,9 @@ def _head_to_head(wins: Any) -> _Rates:
     won, decided = int(wins[0, 1]), int(wins.sum())
     if not decided:
         return _Rates(np.full(2, 0.5), np.array([[0.0, 0.0], [1.0, 1.0]]), np.zeros((2, 2), bool))
-    test = stats.binomtest(won, decided)
-    low, high = test.proportion_ci(CONFIDENCE, "wilson")
+    z = statistics.NormalDist().inv_cdf(TAILS[1])
+    middle, spread = won + z**2 / 2, z * math.sqrt(won * (decided - won) / decided + z**2 / 4)
+    low, high = np.clip(np.array([middle - spread, middle + spread]) / (decided + z**2), 0, 1)
     ahead = np.array([[False, low > 0.5], [high < 0.5, False]])
     return _Rates(np.array([won, decided - won]) / decided, np.array([[low, 1 - high], [high, 1 - low]]), ahead)
 
@@ -92,6 +99,11 @@ def _head_to_head(wins: Any) -> _Rates:
 def _bradley_terry(wins: Any) -> _Rates:
     """Each model also gets half a win and half a loss, spread over the others, so that an unbeaten one has a rate.
     The bootstrap is the Bayesian one, which gives each vote a random weight."""
+    if not can_rank():
+        raise InvalidRequest(NEEDS_LIBRARY)
+    import choix
+    from scipy.sparse.csgraph import connected_components
+
     others = ~np.eye(len(wins), dtype=bool)
     prior = others * 0.5 / (len(wins) - 1)
 

@@ -7,16 +7,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from chatspace import limits
 from chatspace.chats.feedback import Feedback, small_copy
 from chatspace.chats.records import Node, new_id
 from chatspace.chats.votes import Choice, Outcome, Side, Vote, read_votes
+from chatspace.chats.win_rates import Results, results_of
 from chatspace.engines import ChatspaceError, Image, InvalidRequest, Job, as_conversation
-
-if TYPE_CHECKING:
-    from chatspace.chats.win_rates import Results
 
 log = logging.getLogger("chatspace")
 
@@ -45,6 +43,7 @@ class Ballots:
         self._bytes: Counter[str] = Counter()
         self._outcomes: dict[str, Outcome] = {}
         self._has_earlier_votes = False
+        self._results_of = lru_cache(1)(results_of)
         self._lock, self._counting = threading.Lock(), threading.Lock()
 
     def add(self, ids: Sequence[str], replies: list[Node], jobs: Sequence[Job], address: str, blind: bool) -> None:
@@ -108,7 +107,7 @@ class Ballots:
                     self._outcomes[vote.pair] = vote.outcome
             return ballot
 
-    def results(self) -> "Results":
+    def results(self) -> Results:
         """Of the blind votes, with those that were saved before this server started."""
         with self._counting:
             if not self._has_earlier_votes:
@@ -122,11 +121,4 @@ class Ballots:
                 self._has_earlier_votes = True
             with self._lock:
                 outcomes = tuple(self._outcomes.values())
-            return _results_of(outcomes)
-
-
-@lru_cache(1)
-def _results_of(outcomes: tuple[Outcome, ...]) -> "Results":
-    from chatspace.chats.win_rates import results_of
-
-    return results_of(outcomes)
+            return self._results_of(outcomes)

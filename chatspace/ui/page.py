@@ -5,6 +5,7 @@ nothing that Gradio notices, and never reloads the page.
 """
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from fastapi import FastAPI
 
 from chatspace.chats.feedback import Feedback
 from chatspace.chats.votes import DEFAULT_FILE
+from chatspace.chats.win_rates import NEEDS_LIBRARY, can_rank
 from chatspace.engines import InvalidRequest
 from chatspace.hosting.space import on_a_space
 from chatspace.service import Service
@@ -29,6 +31,8 @@ from chatspace.ui.layout import Layout
 from chatspace.ui.look import Look
 from chatspace.ui.presets import read_presets
 from chatspace.ui.routes import STATIC_PATH, build_routes
+
+log = logging.getLogger("chatspace")
 
 ELSEWHERE = "This page can't be served without its App: use app.launch(), or app.mount(fastapi_app, path)."
 
@@ -68,6 +72,8 @@ class Page:
         self._upload = upload_route(service)
         if settings.arena and not settings.feedback and on_a_space():
             raise InvalidRequest("A Space's disk is wiped, and the arena's votes with it: give --feedback a dataset.")
+        if settings.arena and len(service.names) > 2 and not can_rank():
+            log.warning("Votes will be saved, but the page can't show their results. %s", NEEDS_LIBRARY)
         self._feedback = Feedback(settings.feedback or DEFAULT_FILE) if settings.feedback or settings.arena else None
         self.handlers = Handlers(service, Ballots(self._feedback) if self._feedback else None)
         defaults = default_values(settings.sampling_defaults(), settings.system_prompt) | {"mode": modes(settings)[0]}

@@ -261,6 +261,7 @@ def test_a_runs_adapters_go_into_the_space_without_the_optimisers_state(hub, tmp
         run(*flags)
     run(*flags, "--feedback", "owner/votes")
     space = hub.repos["owner/demo"]
+    assert b"choix" in space.files["requirements.txt"]
     newest = as_the_space_lists_them(space)[-1]
     sent = {name.removeprefix(newest) for name in space.files if name.startswith(newest)}
     assert sent == {"/adapter_model.safetensors", "/adapter_config.json", "/tokenizer.json"}

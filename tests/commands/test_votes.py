@@ -9,6 +9,7 @@ from chatspace.chats.feedback import Feedback
 from chatspace.chats.votes import Outcome, Vote
 from chatspace.chats.win_rates import results_of
 from chatspace.cli import main
+from chatspace.engines import InvalidRequest
 from tests.fakes import assistant, user
 from tests.stand_in_hub import Repo
 
@@ -60,6 +61,13 @@ def test_bradley_terry_finds_the_strengths_from_an_uneven_schedule():
     assert [one.rate for one in found.standings] == pytest.approx(rates, abs=0.01)
     assert all(one.low < one.rate < one.high < one.low + 0.25 for one in found.standings)
     assert found.verdict.startswith("best is ahead, by more")
+
+
+def test_only_a_ranking_of_more_than_two_needs_the_library(monkeypatch):
+    monkeypatch.setitem(sys.modules, "choix", None)
+    assert results_of([Outcome("a", "b", "a")]).standings
+    with pytest.raises(InvalidRequest, match="pip install choix"):
+        results_of([Outcome("a", "b", "a"), Outcome("a", "c", "a")])
 
 
 def test_models_that_never_met_are_not_ranked():

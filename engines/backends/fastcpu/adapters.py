@@ -111,7 +111,7 @@ def _down_tiles(down: Any, size: int, round_columns: Any) -> tuple[Any, int]:
 
 
 def _up_tiles(up: Any, windows: Any) -> tuple[Any, Any]:
-    table, parts, place = [], [], 0
+    table, parts, place = list[Window](), [], 0
     for (start, end), same in groupby(windows.tolist()):
         first, count = len(table), len(list(same))
         if end <= start:
