@@ -58,6 +58,10 @@ class Vote(BaseModel):
         return {**self.model_dump(), **rating, "messages": [*self.prompt, *side.reply], **rated}
 
 
+class _Line(BaseModel):
+    version: int
+
+
 class Found(NamedTuple):
     votes: list[Vote]
     """The first for each pair."""
@@ -97,13 +101,11 @@ def _rows(file: Path, cut_off: list[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _vote_in(row: Any, place: str) -> Vote | None:
-    if not isinstance(row, dict) or not isinstance(row.get("version"), int) or not row.keys() & {"vote", "rating"}:
+    if not isinstance(row, dict) or not row.keys() & {"vote", "rating"}:
         raise InvalidRequest(f"{place} is neither a vote nor a rating, as chatspace saves them one to a line.")
-    if row["version"] > VERSION:
-        raise InvalidRequest(f"{place} was saved by a newer chatspace (format {row['version']}). Upgrade to read it.")
-    if not any(row.get(name) for name in ("vote", "pair", "a", "b")):
-        return None
     try:
-        return Vote.model_validate(row)
+        if (version := _Line.model_validate(row).version) > VERSION:
+            raise InvalidRequest(f"{place} was saved by a newer chatspace (format {version}). Upgrade to read it.")
+        return Vote.model_validate(row) if any(row.get(name) for name in ("vote", "pair", "a", "b")) else None
     except ValidationError as error:
         raise InvalidRequest(f"{place} is not a whole vote. {InvalidRequest.from_validation(error)}.") from None
