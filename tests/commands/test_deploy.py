@@ -255,8 +255,9 @@ def as_the_space_lists_them(space):
     return [one.options.model for one in listed]
 
 
-def test_a_runs_adapters_go_into_the_space_without_the_optimisers_state(hub, tmp_path):
-    flags = ["--model", training_run(tmp_path / "run"), "--arena", "--send-token"]
+def test_a_runs_adapters_go_into_the_space_without_the_optimisers_state(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = ["--model", training_run(Path("run")), "--arena", "--send-token"]
     with pytest.raises(SystemExit, match="give --feedback a dataset"):
         run(*flags)
     run(*flags, "--feedback", "owner/votes")

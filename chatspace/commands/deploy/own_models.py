@@ -53,7 +53,7 @@ class OwnModels:
             if source.is_adapter:
                 base = base or source.read_json("adapter_config.json").get("base_model_name_or_path")
             changes["model"] = self._send(options.model, listed)
-            if name == options.model:  # a path of the owner's is nobody's business
+            if is_path(name):  # a path of the owner's is nobody's business
                 name = typed_path(name).resolve().name
         if base and is_here(base):
             changes["base_model"] = self._send(base, listed)
