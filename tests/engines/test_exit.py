@@ -42,6 +42,8 @@ def test_a_model_that_finishes_loading_after_ctrl_c_is_freed():
     interrupted, freed = threading.Event(), threading.Event()
 
     class Backend:
+        sibling = None
+
         def __init__(self):
             time.sleep(0.2)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
