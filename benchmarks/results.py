@@ -29,7 +29,7 @@ def report(speeds: Speeds) -> None:
     for name, row in rows.items():
         cells = []
         for workload, ours in first.items():
-            cell = _with_range(row[workload], 0) if workload in row else ""
+            cell = _with_range(row[workload], 1) if workload in row else ""
             if cell and row is not first:
                 cell += ": " + _with_range([one / other for one, other in zip(ours, row[workload], strict=True)], 2)
             cells.append(cell)
