@@ -45,7 +45,7 @@ def test_the_tool():
 def test_the_documents():
     with client_of("documents.py") as (app, client):
         signed_in, batch = (client.predict(text, api_name="/chat") for text in app.settings.examples)
-        assert "until the server restarts" in signed_in and "again to resume" in batch
+        assert 'source="security.md' in signed_in and 'source="python.md' in batch
 
 
 def test_the_mounted_chat():

@@ -14,7 +14,7 @@ const WRITES = ["send", "retry", "edit", "continue", "pick"];
 /** Dispatches "opened" when the chat is replaced, "settings" when those are, "writing" as a reply begins, and "changed". */
 export const session = Object.assign(new EventTarget(), { chat: null, about: null, history: [], sides: [] });
 
-const running = new Map(); // by chat id: { chat, run, writes, changes }
+const running = new Map(); // by chat id: { chat, run, writes, changes, followed }
 const turns = new WeakMap(); // by chat: its last action
 const deleted = new WeakSet();
 /** The chats into whose settings the visitor has typed a text. */
@@ -24,7 +24,11 @@ let openings = 0;
 
 export const nodeOf = (id, chat = session.chat) => chat.nodes.find((node) => node.id === id);
 export const textOf = (node) => node.parts.flatMap((part) => (part.type === "text" ? [part.text] : [])).join("");
-export const isBusy = () => Boolean(running.get(session.chat.id)?.changes);
+/** Once an action's end shows, one more may wait for it to be saved. */
+export function isBusy() {
+  const { changes, run, followed } = running.get(session.chat.id) ?? {};
+  return Boolean(changes && (followed || !run.view?.done));
+}
 export const isWriting = () => Boolean(running.get(session.chat.id)?.writes);
 const emit = (name) => session.dispatchEvent(new Event(name));
 const blank = (settings) => ({ ...structuredClone(session.about.blank), id: newId(), updated: Date.now(), settings });
@@ -80,7 +84,10 @@ function inTurn(chat, job) {
 }
 
 /** Resolves to whether the server took the action. `onTaken` is called as soon as it has. */
-export const act = (action, onTaken, chat = session.chat) => inTurn(chat, () => follow(chat, new Run(), action, onTaken));
+export function act(action, onTaken, chat = session.chat) {
+  if (action.do !== "show" && running.has(chat.id)) running.get(chat.id).followed = true;
+  return inTurn(chat, () => follow(chat, new Run(), action, onTaken));
+}
 
 function noteRuns() {
   const writing = [...running.values()].filter(({ writes, run }) => writes && run.view?.nodes);
