@@ -227,7 +227,7 @@ def _likely_bytes(source: "Source", options: EngineOptions) -> int:
     config, engine = source.read_json("config.json"), _candidates(options, source)[0][0]
     if engine not in TAKE_ADAPTERS or "quantization_config" in config:
         return source.weight_bytes
-    parameters = source.weight_bytes // (4 if "32" in str(config.get("dtype") or config.get("torch_dtype")) else 2)
+    parameters = source.parameters
     if engine == "fastcpu" or options.quantize:
         return parameters
     in_32_bits = options.precision == "float32" if options.precision else not machine.has_gpu()

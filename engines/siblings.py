@@ -32,13 +32,12 @@ def known_sibling(source: Source, engine: str) -> str | None:
     config = source.read_json("config.json")
     if engine not in ("fastcpu", "transformers") or (engine == "transformers" and machine.has_gpu()):
         return None
-    parameters = source.weight_bytes / (4 if "32" in str(config.get("dtype") or config.get("torch_dtype")) else 2)
     text = config.get("text_config") or config
     for family in (Family(**fields) for fields in read_toml(PROMPTS / "draft_models.toml").values()):
         added = text.get("vocab_size", family.vocab_size) - family.vocab_size
         if text.get("model_type") in family.model_types and 0 <= added <= ADDED_TOKENS:
             needed = family.parameters * (1 if engine == "fastcpu" else 4) + SPARE_BYTES
-            if parameters >= LEAST_RATIO * family.parameters and needed < machine.free_memory():
+            if source.parameters >= LEAST_RATIO * family.parameters and needed < machine.free_memory():
                 return family.model
     return None
 

@@ -12,6 +12,7 @@ from typing import Any
 from chatspace.chat import Chat, ChatReply
 from chatspace.chats.importing import chat_from_messages, read_file
 from chatspace.chats.records import export
+from chatspace.commands.asking import agreed
 from chatspace.documents.folder import Documents
 from chatspace.engines import (
     PICTURES_PER_MESSAGE,
@@ -69,8 +70,7 @@ def confirm(call: ToolCall) -> bool:
     if not sys.stdin.isatty():
         note(f"[{call.name} may change something, and there is no terminal at which to ask.]")
         return False
-    print(f"{harmless(call.name)} may change something. Run it? [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
+    return agreed(f"{harmless(call.name)} may change something. Run it?")
 
 
 def tool_notes(reply: ChatReply) -> list[str]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..contract import Visitor
-from ..errors import ChatspaceError, EngineError
+from ..errors import ChatspaceError
 from ..parsing.parser import Parser
 from ..prompting.pictures import Picture
 from ..prompting.prompter import Prepared, Prompter
@@ -113,8 +113,7 @@ class Request:
     def score(self, rows: Sequence[Row]) -> None:
         """Each row comes before the next of the prompt's tokens that needs its log-probability."""
         for row in rows:
-            if not np.isfinite(row.top):
-                raise EngineError("The model's output is not a number. Try a higher --precision, or check its weights.")
+            row.check_finite()
             self._prompt_logprobs.append(self._score(self.tokens[self.next_to_score], row))
             self.next_to_score += 1
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..errors import EngineError
+
 Logits = NDArray[np.float32]
 
 HEAD = 128
@@ -66,6 +68,10 @@ class Row:
         if self._shortlist or len(order) == HEAD:
             order = order[logits[order] > logits[order[-1]]]
         return Ranked(tokens[order], logits[order])
+
+    def check_finite(self) -> None:
+        if not np.isfinite(self.top):
+            raise EngineError("The model's output is not a number. Try a higher --precision, or check its weights.")
 
     def likeliest(self) -> int:
         if self._shortlist:

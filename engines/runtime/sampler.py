@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import EngineError
 from ..sampling import Sampling
 from .drafts import Guess
 from .rows import BLOCK, Logits, Row
@@ -47,8 +46,7 @@ class Sampler:
                 # Arithmetic, because a masked write mispredicts a branch on every other token.
                 logits -= ~allowed * np.float32(1e30)
             row = Row.of(logits)
-        if not np.isfinite(row.top):
-            raise EngineError("The model's output is not a number. Try a higher --precision, or check its weights.")
+        row.check_finite()
         token = row.likeliest() if self._greedy else self._draw(row)
         if self._adjusts:
             self._count(token, len(row.whole))

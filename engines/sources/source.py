@@ -50,6 +50,12 @@ class Source:
         return sum(file.stat().st_size for file in self.weights)
 
     @property
+    def parameters(self) -> int:
+        """Roughly, for a checkpoint that isn't quantised."""
+        config = self.read_json("config.json")
+        return int(self.weight_bytes // (4 if "32" in str(config.get("dtype") or config.get("torch_dtype")) else 2))
+
+    @property
     def tokenizer(self) -> "Source | None":
         """Where its tokenizer is."""
         return self if self.gguf or has_tokenizer(self.files) else self.borrowed_tokenizer

@@ -2,13 +2,13 @@
 
 import logging
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub as hub
 
+from chatspace.commands.asking import agreed
 from chatspace.engines import REPO_NAME, InvalidRequest, Listed, is_path, local_source, typed_path
 
 log = logging.getLogger("chatspace")
@@ -17,14 +17,6 @@ ADAPTERS = "prompts/own-adapters"
 """A deployment clears prompts/ first, so a checkpoint that was removed here doesn't stay there."""
 MARKER = "chatspace.txt"
 """A model repo that has this file is ours."""
-
-
-def agreed(question: str) -> bool:
-    """Without a terminal, nobody agrees."""
-    if not sys.stdin.isatty():
-        return False
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def is_here(model: str) -> bool:

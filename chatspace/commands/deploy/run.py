@@ -15,9 +15,9 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 
+from chatspace.commands.asking import agreed
 from chatspace.commands.deploy.checks import check_models, try_own_engine
 from chatspace.commands.deploy.folder import MARKER, SECRET, SpacePlan, plan_space
-from chatspace.commands.deploy.own_models import agreed
 from chatspace.engines import BASE_URL_KEY, REPO_NAME, ChatspaceError, InvalidRequest
 from chatspace.settings import PREFIX, Settings
 
