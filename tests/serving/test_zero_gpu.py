@@ -99,7 +99,7 @@ def test_replies_come_from_a_forked_worker_within_the_visitors_quota(tmp_path):
 
             before, view = count("schedule"), None
             sent |= {"id": "b" * 32, "chat": {"settings": {"mode": "Compare", "max_tokens": 30, "b_max_tokens": 5}}}
-            sent["chat"]["settings"] |= {"model": "adapter", "b_model": "other"}
+            sent["chat"]["settings"] |= {"model": "adapter", "b_model": "other", "temperature": 0, "b_temperature": 0}
             with httpx2.stream("POST", f"{server.url}/chatspace/start", json=sent) as run:
                 for change in events(run):
                     view = patched(view, change)
