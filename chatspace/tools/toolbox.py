@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -38,6 +39,8 @@ class Toolbox:
             for source in [tools] if isinstance(tools, str) or not isinstance(tools, Iterable) else tools:
                 self._add(_tools_in(source))
             for address in [mcp] if isinstance(mcp, str) else mcp:
+                if not find_spec("mcp"):
+                    raise InvalidRequest('MCP servers need a library that isn\'t installed: pip install "mcp<2"')
                 from chatspace.tools.mcp_servers import McpServer
 
                 servers.callback((server := McpServer(address)).close)

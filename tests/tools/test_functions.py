@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field
 
+from benchmarks.servers import ROOT
 from chatspace import Chat, Engine, InvalidRequest, Reply, Toolbox, as_conversation, limits, load
 from chatspace.chats.importing import chat_from_messages
 from chatspace.tools.rounds import NO_MORE_ROUNDS, NO_RESULT, REPEATED
@@ -220,7 +221,8 @@ def test_a_result_is_never_a_control_token_and_the_cache_is_kept():
 
 @pytest.mark.slow
 def test_a_plain_chat_imports_no_library_for_tools_or_documents():
-    """Gradio imports mcp itself, wherever that is installed."""
+    """Gradio imports mcp wherever that is installed, so it is an extra."""
+    assert "mcp" not in (ROOT / "requirements.txt").read_text()
     code = """
 import sys, chatspace, chatspace.commands.terminal
 from tests.fakes import puppet
@@ -254,3 +256,9 @@ def test_tools_run_here_for_a_model_on_another_server():
     with serving_app() as server, contextlib.closing(load(base_url=f"{server.url}/v1", model="test/puppet")) as remote:
         reply = Chat(remote, tools=[add]).send("say " + call_of("add", a=20, b=22))
     assert reply.rounds[0].results == ("42",) and reply.answer.endswith("returned:\n42")
+
+
+def test_an_mcp_server_without_its_library_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    with pytest.raises(InvalidRequest, match="pip install"):
+        Toolbox(mcp=["python server.py"])

@@ -107,6 +107,8 @@ class SpacePlan:
             extras += [*LLAMA_WHEELS, "llama-cpp-python>=0.3.38,<0.4"]
         if any("bnb" in f"{one.quantize} {one.model} {one.base_model}".lower() for one in models):
             extras.append("bitsandbytes>=0.51")
+        if self.settings.mcp:
+            extras.append("mcp>=1.30,<2")
         if self.settings.arena:
             extras.append("choix>=0.4.1")
         lines = _shipped_file("requirements.txt").read_text(encoding="utf-8").splitlines()
