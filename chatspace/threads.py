@@ -3,10 +3,8 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakValueDictionary
-
-T = TypeVar("T")
 
 
 class Lane:
@@ -17,7 +15,7 @@ class Lane:
         self._per_address = per_address
         self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
-    async def run(self, address: str, work: Callable[..., T], *args: Any) -> T:
+    async def run[T](self, address: str, work: Callable[..., T], *args: Any) -> T:
         turn = self._turns.setdefault(address, asyncio.Semaphore(self._per_address))
         await turn.acquire()
         running = asyncio.wrap_future(self._pool.submit(work, *args))

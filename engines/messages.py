@@ -3,7 +3,7 @@
 import json
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 from .errors import InvalidRequest
 from .parsing.parser import parts_of
@@ -13,8 +13,6 @@ from .pictures import PICTURES_PER_CHAT, PICTURES_PER_MESSAGE, check_picture_byt
 Role = Literal["system", "user", "assistant", "tool"]
 ROLES = get_args(Role)
 _HELD_IN_PARTS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id")
-
-P = TypeVar("P", bound=Part)
 
 
 class Message(dict[str, Any]):
@@ -42,7 +40,7 @@ class Message(dict[str, Any]):
             if result.call_id:
                 self["tool_call_id"] = result.call_id
 
-    def of_type(self, kind: type[P]) -> list[P]:
+    def of_type[P: Part](self, kind: type[P]) -> list[P]:
         return [part for part in self.parts if isinstance(part, kind)]
 
     def with_parts(self, *parts: Part) -> "Message":

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -26,7 +26,6 @@ STREAMED, WHOLE = Pace(alone=25, shared=100), Pace(alone=1, shared=10)
 LARGE_BYTES = 2**18
 """A request that takes more memory than this is checked on a thread, and so is one with pictures."""
 
-T = TypeVar("T")
 Body = ChatBody | CompletionRequest
 
 
@@ -59,7 +58,7 @@ def _v1_routes(service: Service) -> APIRouter:
     router, started = APIRouter(), int(time.time())
     lane = Lane("api", threads=16, per_address=2)
 
-    async def run(visitor: Visitor, work: Callable[[], T], slow: bool) -> T:
+    async def run[T](visitor: Visitor, work: Callable[[], T], slow: bool) -> T:
         return await lane.run(visitor.address, work) if slow else work()
 
     async def read(body: Body, request: Request) -> tuple[list[Job], Visitor]:

@@ -56,7 +56,7 @@ def _workbook(name: str, data: bytes) -> Pages:
 
     workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
     for sheet in workbook.sheet_names:
-        rows = workbook.get_sheet_by_name(sheet).to_python()
+        rows = workbook.get_sheet_by_name(sheet, load_merged_cells=False).to_python()
         table = io.StringIO()
         csv.writer(table, lineterminator="\n").writerows(
             [f"{cell:.15g}" if isinstance(cell, float) else cell for cell in row] for row in rows

@@ -63,7 +63,8 @@ def workbook_rows(path: Path) -> Iterator[Row]:
     try:
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(read_bytes(path)))
         sheets = {
-            name: workbook.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in workbook.sheet_names
+            name: workbook.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
+            for name in workbook.sheet_names
         }
     except CalamineError as error:
         raise InvalidRequest(f"{path} is damaged, has a password, or is not a workbook ({error}).") from None

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from ...contract import HEARTBEAT_SECONDS, Conversation, Engine, Prompt, Visitor, as_batch, as_conversation
@@ -28,8 +28,6 @@ ABLE = frozenset(
     {*Sampling.model_fields, "completion", "tools", "tool_choice", "continue", "images"}
     - {"repetition_window", "prompt_logprobs"}
 )
-
-T = TypeVar("T")
 
 
 class RemoteEngine(Engine):
@@ -63,7 +61,7 @@ class RemoteEngine(Engine):
         if not self._run(self._connection.may_see(self.model)).result():
             self.supports -= {"images"}
 
-    def _run(self, job: Coroutine[Any, Any, T]) -> "Future[T]":
+    def _run[T](self, job: Coroutine[Any, Any, T]) -> "Future[T]":
         return asyncio.run_coroutine_threadsafe(job, self._loop)
 
     def stream(
