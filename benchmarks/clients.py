@@ -4,14 +4,15 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import httpx2
 
 from chatspace.chats.importing import chat_from_messages
-from chatspace.chats.records import Node, new_id
+from chatspace.chats.records import ChatRecord, Node, new_id
 
 Messages = list[dict[str, Any]]
+Interruption = Literal["stop", "drop"]
 SAMPLING = {"temperature": 0.7, "top_p": 0.95}
 
 
@@ -98,39 +99,44 @@ class PageClient:
     def __init__(self, url: str) -> None:
         self._http = http(f"{url}/chatspace")
 
-    def chat(
-        self,
-        messages: Messages,
-        max_tokens: int,
-        user: str = "me",
-        leave_after: int = 0,
-        press_stop: bool = False,
-        **options: Any,
-    ) -> Timed:
-        """With `leave_after`, it presses Stop after that many updates, or drops the connection and comes back."""
+    def chat(self, messages: Messages, max_tokens: int, user: str = "me", **options: Any) -> Timed:
         chat = chat_from_messages(messages[:-1])
         chat.settings |= {**SAMPLING, "max_tokens": max_tokens, **options}
+        return self.act(chat, {"do": "send", "text": messages[-1]["content"]}, user)
+
+    def attach(self, name: str, data: bytes, user: str = "me") -> Any:
+        response = self._http.post("attach", params={"name": name}, content=data, headers={"x-chatspace-visitor": user})
+        return response.raise_for_status().json()
+
+    def act(
+        self, chat: ChatRecord, action: dict[str, Any], user: str = "me", interrupt: Interruption | None = None
+    ) -> Timed:
+        """Changes `chat`. After its first text, it may press Stop, or drop the connection and come back."""
         owner, timed = {"id": new_id(), "visitor": user}, Timed()
-        asked = {**owner, "chat": chat.model_dump(), "action": {"do": "send", "text": messages[-1]["content"]}}
         view: Any = None
-        for route, body in [("start", asked), ("follow", owner)]:
+        for route, body in [("start", {**owner, "chat": chat.model_dump(), "action": action}), ("follow", owner)]:
             with self._http.stream("POST", route, json=body) as response:
                 for change in events(response):
                     view = patched(view, change)
                     if view.get("nodes") and view["nodes"][-1]["parts"]:
                         timed.arrivals.append(time.perf_counter())
-                    if leave_after and len(timed.arrivals) == leave_after and route == "start":
-                        if not press_stop:
+                        if interrupt == "drop" and route == "start":
                             break
-                        self._http.post("stop", json=owner)
+                        if interrupt == "stop" and len(timed.arrivals) == 1:
+                            self._http.post("stop", json=owner)
             if view["done"]:
                 break
         timed.ended = time.perf_counter()
         self._http.post("forget", json=owner)
         if view["error"]:
             raise RuntimeError(view["error"])
-        reply = Node.model_validate(view["nodes"][-1])
-        timed.text, timed.tokens = reply.text, reply.stats.completion_tokens if reply.stats else 0
+        changed = [Node.model_validate(node) for node in view["nodes"]]
+        gone = {node_id for node in changed for node_id in (node.id, *node.replaces)}
+        chat.nodes = [*(node for node in chat.nodes if node.id not in gone), *changed]
+        chat.head, chat.compared = view["head"], view["compared"]
+        if changed:
+            timed.text, stats = changed[-1].text, changed[-1].stats
+            timed.tokens = stats.completion_tokens if stats else 0
         return timed
 
 

@@ -40,6 +40,7 @@ ONLY_FOR = {
     "one-drafted": ("solo",),
     "eight": ("crowd",),
     "fa-drafted": ("solo",),
+    "fa-ngram": ("solo", "rewrite"),
 }
 PEERS = ("transformers-script", "llama-cpp-script")
 

@@ -1,6 +1,7 @@
 """Every piece of our code that people's or models' text reaches, and text that is awkward for them."""
 
 import json
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import cache
@@ -9,12 +10,22 @@ from typing import Any
 
 import chatspace
 from benchmarks.models import SMALL
+from chatspace.api.messages import MessagesRequest
+from chatspace.api.responses import ResponsesRequest
 from chatspace.chats.importing import as_export
+from chatspace.chats.votes import read_votes
 from chatspace.commands.batch.files import read_rows
+from chatspace.commands.batch.report import compared
 from chatspace.commands.terminal import harmless
+from chatspace.documents.index import Index
+from chatspace.documents.passages import Passage, split, with_passages
+from chatspace.documents.reading import read_here
+from chatspace.tokens import shortened
 from chatspace.ui import markdown
 from engines.backends.remote.failures import Refusal, explain
+from engines.messages import Message
 from engines.parsing.parser import ReplyParser, parse
+from engines.pictures import read_data_url
 from engines.runtime.text_stream import TextStream
 
 TOKEN_CHARACTERS = 4
@@ -108,17 +119,35 @@ def _find_stops(text: str) -> None:
         stream.add(piece.encode())
 
 
-def _as_file(suffix: str) -> Callable[[str], Any]:
+def _as_file(suffix: str, read_file: Callable[[Path], Any] = read_rows) -> Callable[[str], Any]:
     def read(text: str) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, f"prompts{suffix}")).write_bytes(text.encode())
-            return read_rows(path)
+            return read_file(path)
 
     return read
 
 
 def _prompt(text: str) -> Any:
     return _engine().render([{"role": "user", "content": text}])
+
+
+def _search(text: str) -> Any:
+    return Index.of([Passage("first", "A ferry."), *split("file", text)]).search(text, 4)
+
+
+def _dialects(text: str) -> Any:
+    """As so many blocks and items, which are calls and their results."""
+    pieces = _pieces(text, 40)
+    blocks = [{"type": "text", "text": piece} for piece in pieces]
+    MessagesRequest.model_validate({"messages": [{"role": "user", "content": blocks}]}).prompts(_engine())
+    calls = [{"type": "function_call", "call_id": piece, "name": "add", "arguments": piece} for piece in pieces]
+    results = [{"type": "function_call_output", "call_id": piece, "output": piece} for piece in pieces]
+    return ResponsesRequest.model_validate({"input": [*calls, *results]}).prompts(_engine())
+
+
+def _document(suffix: str) -> Callable[[str], Any]:
+    return lambda text: read_here("file", suffix, text.encode(), sys.maxsize, sys.maxsize)
 
 
 READERS: dict[str, Callable[[str], Any]] = {
@@ -136,5 +165,13 @@ READERS: dict[str, Callable[[str], Any]] = {
     "csv": _as_file(".csv"),
     "txt": _as_file(".txt"),
     "jsonl": _as_file(".jsonl"),
+    "votes": _as_file(".jsonl", lambda path: read_votes(str(path))),
+    "report": lambda text: compared({"reply": text}, {"reply": text[1:]}),
+    "search": _search,
+    "passage": lambda text: with_passages(Message("user"), [Passage("file", text)]),
+    "tool-result": lambda text: shortened(_engine(), text, 100),
+    "dialects": _dialects,
+    "data-url": lambda text: read_data_url(f"data:image/png;base64,{text}", "A picture"),
+    "notebook": _document(".ipynb"),
 }
 """Each may refuse its text with a `ChatspaceError`."""

@@ -17,7 +17,7 @@ def at_their_best(speeds: Speeds) -> Speeds:
     return best
 
 
-def _with_range(values: list[float], digits: int) -> str:
+def with_range(values: list[float], digits: int) -> str:
     return f"{median(values):,.{digits}f} ({min(values):,.{digits}f}–{max(values):,.{digits}f})"
 
 
@@ -29,8 +29,8 @@ def report(speeds: Speeds) -> None:
     for name, row in rows.items():
         cells = []
         for workload, ours in first.items():
-            cell = _with_range(row[workload], 1) if workload in row else ""
+            cell = with_range(row[workload], 1) if workload in row else ""
             if cell and row is not first:
-                cell += ": " + _with_range([one / other for one, other in zip(ours, row[workload], strict=True)], 2)
+                cell += ": " + with_range([one / other for one, other in zip(ours, row[workload], strict=True)], 2)
             cells.append(cell)
         print(f"| {name} | {' | '.join(cells)} |")

@@ -48,7 +48,7 @@ def _said(result: dict[str, Any]) -> str:
     return "\n".join(filter(None, [result.get("reply", ""), *calls]))
 
 
-def _cell(result: dict[str, Any], first: dict[str, Any]) -> Cell:
+def compared(result: dict[str, Any], first: dict[str, Any]) -> Cell:
     if result is first or "error" in result or "error" in first:
         return Cell(result, [(_said(result), False)], None)
     theirs, words = WORD.findall(_said(first)), WORD.findall(_said(result))
@@ -72,7 +72,7 @@ def write_report(path: Path, results: Path, rows: list[Row], sampling: list[str]
         by_model[result.get("model", "")].append(result)
     lines = []
     for row, *answers in zip(rows, *by_model.values(), strict=True):
-        cells = [_cell(result, answers[0]) for result in answers]
+        cells = [compared(result, answers[0]) for result in answers]
         known = [cell.difference for cell in cells if cell.difference is not None]
         lines.append(Line(row.line, _prompt(row), cells, statistics.fmean(known) if known else None))
     lines.sort(key=lambda line: 1 if line.difference is None else -line.difference)

@@ -1,0 +1,1 @@
+"""Wearing the server out."""
