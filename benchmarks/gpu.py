@@ -70,7 +70,9 @@ def speeds(folder: str) -> None:
     engine: Any = load(folder, drafts=False)
     graphs, sampling = engine._scheduler.backend._passes.graphs, Sampling(max_tokens=REPLY, seed=0)
     first = engine.generate(prompt(), Sampling(max_tokens=512, seed=0))
-    print(f"First reply, 512 tokens: {first.seconds:.2f} s, of which {graphs.seconds:.2f} s for {len(graphs)} graphs")
+    print(
+        f"First reply, 512 tokens: {first.seconds:.2f} s, of which {graphs.seconds:.2f} s for {graphs.captured} graphs"
+    )
 
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda")
     stock_prompt = torch.tensor([prompt()], device="cuda")  # one length, so that cuDNN keeps its plans
@@ -97,7 +99,7 @@ def same_text(folder: str) -> None:
     passes, prompts = engine._scheduler.backend._passes, [prompt(length) for length in (20, 128, 490)]
     greedy = Sampling(max_tokens=64, temperature=0)
     captured = engine.generate_batch(prompts, greedy)
-    used, passes.graphs = len(passes.graphs), None
+    used, passes.graphs = passes.graphs.captured, None
     plain = [engine.generate(one, greedy, visitor=Visitor("another")) for one in prompts]
     print(f"Greedy text in float32, with drafts and {used} graphs, equals the plain pass's: {captured == plain}")
     if not used or captured != plain:

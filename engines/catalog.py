@@ -15,7 +15,10 @@ from .text_files import typed_path
 
 log = logging.getLogger("chatspace")
 
-BEFORE_A_FLAG = re.compile(r"\s+--(?=[a-z])")
+BEFORE_A_FLAG = re.compile(
+    r"""(?<=[\s=])(?P<quote>["']).*?(?P=quote)(?=\s+--[a-z]|$)|(?P<gap>\s+--(?=[a-z]))""", re.DOTALL
+)
+"""A quoted value is matched too, so that nothing inside it counts."""
 OWN_FLAGS = ("name", "default", *SharedOptions.model_fields)
 
 
@@ -28,7 +31,7 @@ class Listed(NamedTuple):
     def as_typed(self, shared: SharedOptions) -> str:
         """The value of --model that gives this entry, beside the `shared` flags."""
         own = self.options.model_dump(exclude={"model"}, exclude_none=True)
-        flags = [f"{flag_for(name)} {value}" for name, value in own.items() if value != getattr(shared, name)]
+        flags = [f"{flag_for(name)} {_quoted(value)}" for name, value in own.items() if value != getattr(shared, name)]
         if self.name != self.options.model:
             flags.append(f"--name {self.name}")
         return " ".join([self.options.model, *flags])
@@ -63,17 +66,29 @@ def _check_path(options: EngineOptions) -> None:
 
 def _read(text: str, shared: dict[str, Any]) -> list[Listed]:
     """One value of --model: a model or a training run, perhaps with flags of its own."""
-    model, *flags = BEFORE_A_FLAG.split(text.strip())
+    model, *flags = _split_at_flags(text.strip())
     own = dict(_flag(flag, model) for flag in flags)
-    name, is_default = own.pop("name", None), own.pop("default", None) is not None
+    name, default = own.pop("name", None), own.pop("default", "false").lower()
+    if default not in ("true", "false"):
+        raise InvalidRequest(f"--model {model}: --default takes no value.", "model")
     try:
         options = EngineOptions.model_validate(shared | own | {"model": model})
     except ValidationError as error:
         raise InvalidRequest(f"--model {model}: {InvalidRequest.from_validation(error)}.", "model") from None
     if options.is_local and (run := read_run(model)):
         *earlier, newest = _of_run(run, name or run.folder.resolve().name, options)
-        return [*earlier, newest._replace(is_default=is_default)]
-    return [Listed(name or model, options, is_default)]
+        return [*earlier, newest._replace(is_default=default == "true")]
+    return [Listed(name or model, options, default == "true")]
+
+
+def _split_at_flags(text: str) -> list[str]:
+    gaps = [found.span() for found in BEFORE_A_FLAG.finditer(text) if found["gap"]]
+    starts, ends = [0, *(end for _, end in gaps)], [*(start for start, _ in gaps), len(text)]
+    return [text[start:end] for start, end in zip(starts, ends, strict=True)]
+
+
+def _quoted(value: Any) -> str:
+    return f'"{value}"' if "--" in str(value) else str(value)
 
 
 def _flag(text: str, model: str) -> tuple[str, str]:
@@ -91,8 +106,11 @@ def _flag(text: str, model: str) -> tuple[str, str]:
 
 
 def _of_run(run: TrainingRun, name: str, options: EngineOptions) -> list[Listed]:
-    listed = []
-    if base := options.base_model or run.base:
+    listed, base = [], options.base_model or run.base
+    is_needed = options.base_model or any(checkpoint.needs_base for checkpoint in run.checkpoints)
+    if base and not is_needed and is_path(base) and not typed_path(base).exists():  # it lay on another machine
+        base = None
+    if base:
         revision = None if options.base_model else run.base_revision
         listed.append(
             Listed(base, options.model_copy(update={"model": base, "base_model": None, "revision": revision}))

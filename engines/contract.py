@@ -6,7 +6,7 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -224,7 +224,7 @@ class Engine(ABC):
         """`stream`, evened out for callers: each item is a parsed `Reply`, and the last has a `finish_reason`."""
         sampling, chat = (sampling or Sampling()).over(self.defaults), as_conversation(prompt)
         self.check_pictures(chat)
-        if chat and chat.tool_choice and "tool_choice" not in self.supports and "response_format" in self.supports:
+        if chat and chat.tool_choice and self._forces_calls_by_schema():
             sampling = chat.held_to_tools(sampling)
         texts = self.stream(prompt, sampling, visitor=visitor)
         if isinstance(texts, str):
@@ -241,6 +241,9 @@ class Engine(ABC):
         if reply.finish_reason is None:
             last = reply.with_fields(finish_reason="stop")
             yield last if "parsed" in vars(last) else parse(last)
+
+    def _forces_calls_by_schema(self) -> bool:
+        return "tool_choice" not in self.supports and "response_format" in self.supports
 
     async def astream(
         self,
@@ -316,3 +319,9 @@ class Engine(ABC):
 
     def close(self) -> None:  # noqa: B027 - most engines hold nothing
         """End every open stream and free the model."""
+
+
+def generate_concurrently(engine: Engine, prompts: Iterable[Prompt], sampling: Sampling | None) -> list[Reply]:
+    """`generate_batch` for an engine that passes its work on to one that may batch it."""
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(lambda prompt: engine.generate(prompt, sampling), as_batch(prompts)))

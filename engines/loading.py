@@ -1,66 +1,27 @@
 """From a model's name and options to a running engine."""
 
-import contextlib
 import importlib
 import importlib.util
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Hashable
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from .catalog import list_models
 from .contract import ABILITIES, Engine
-from .errors import InvalidRequest, LoadError, UnsupportedModel
-from .options import EngineOptions, Report, flag_for
+from .errors import InvalidRequest, LoadError
+from .local_models import LOCAL, Host, open_local
+from .options import EngineOptions, Report, flag_for, refuse_options
 from .sampling import Sampling, SamplingDefaults
-from .system import machine
-from .system.turns import Turns
 
 if TYPE_CHECKING:
-    from .runtime.local_engine import LocalEngine
-    from .sources.hub import Estimate
+    from .sources.estimates import Estimate
     from .sources.source import Source
 
 log = logging.getLogger("chatspace")
-
-
-class Local(NamedTuple):
-    backend: str
-    library: str
-    install: str
-
-
-LOCAL = {
-    "fastcpu": Local(".backends.fastcpu.backend:FastCpuBackend", "numba", "numba"),
-    "transformers": Local(".backends.transformers.backend:TransformersBackend", "transformers", "transformers"),
-    "llama-cpp": Local(".backends.llama_cpp.backend:LlamaCppBackend", "llama_cpp", "llama-cpp-python"),
-    "mlx": Local(".backends.mlx:MlxBackend", "mlx_lm", 'mlx-lm "mlx[cpu]"' if sys.platform == "linux" else "mlx-lm"),
-}
-ONLY_TRANSFORMERS = ("quantize", "precision", "compile", "trust_remote_code")
-EVERY_ENGINE = ("model", "engine", "system_prompt")
-TAKE_ADAPTERS = ("fastcpu", "transformers")
-CANNOT_SHARE = "{} can't share its base's weights, since {}"
-ONLY_FOR_PROMPTS = {"model", "revision", "base_model", "prompt_format", "system_prompt"}
-"""Models that differ only in these can run on the same weights, if they have the same files."""
-
-
-class Host:
-    """Where a local model's weights are kept. This one gives each model its own; a registry's shares them."""
-
-    shares = False
-    turns: Turns | None = None
-
-    def weights(self, key: Hashable, size: int, start: Callable[[], "LocalEngine"]) -> "LocalEngine":
-        return start()
-
-    def let_go(self, engine: Engine) -> None:
-        """Of weights that turned out to be no use."""
-        engine.close()
 
 
 def load(model: str | Path | None = None, engine: str = "auto", **options: Any) -> Engine:
@@ -84,14 +45,14 @@ def open_engine(options: EngineOptions, defaults: Sampling, report: Report, host
     if not (options.is_local or options.plug_in):
         from .backends.remote.engine import RemoteEngine
 
-        _refuse(options, "openai", allowed=("base_url",))
+        refuse_options(options, "openai", allowed=("base_url",))
         engine: Engine = RemoteEngine(options)
         report(f"Engine: openai, in front of {engine.model}")
     elif options.plug_in:
         engine = _open_plug_in(options, *options.plug_in)
         report(f"Engine: {options.engine}, as asked")
     elif options.engine in ("auto", *LOCAL):
-        engine = _open_local(options, report, host or Host())
+        engine = open_local(options, report, host or Host())
     else:
         raise LoadError(f"There is no engine {options.engine}: use auto, {', '.join(LOCAL)}, openai or module:Class.")
     return _with_defaults(engine, options, defaults)
@@ -99,27 +60,17 @@ def open_engine(options: EngineOptions, defaults: Sampling, report: Report, host
 
 def adopt_engine(engine: Engine, options: EngineOptions, defaults: Sampling) -> Engine:
     """Apply settings to an engine that is already loaded."""
-    _refuse(options, engine.name, allowed=())
+    refuse_options(options, engine.name, allowed=())
     engine.model = engine.model or (options.model if "model" in options.model_fields_set else type(engine).__name__)
     return _with_defaults(engine, options, defaults)
 
 
 def _with_defaults(engine: Engine, options: EngineOptions, defaults: Sampling) -> Engine:
-    for name in defaults.model_fields_set - engine.supports:
-        raise LoadError(f"The {engine.name} engine can't honour {flag_for(name)}: leave it out.")
+    if lacking := sorted(defaults.model_fields_set - engine.supports):
+        raise LoadError(f"The {engine.name} engine can't honour {flag_for(lacking[0])}: leave it out.")
     engine.defaults = defaults.over(engine.defaults)
     engine.system_prompt = options.system_prompt or engine.system_prompt
     return engine
-
-
-def _changed(options: EngineOptions) -> list[str]:
-    return [name for name in options.model_dump(exclude_defaults=True) if name not in EVERY_ENGINE]
-
-
-def _refuse(options: EngineOptions, engine: str, allowed: tuple[str, ...]) -> None:
-    for name in _changed(options):
-        if name not in allowed:
-            raise LoadError(f"The {engine} engine can't honour {flag_for(name)}: leave it out, or change --engine.")
 
 
 def _open_plug_in(options: EngineOptions, module: str, name: str) -> Engine:
@@ -133,132 +84,11 @@ def _open_plug_in(options: EngineOptions, module: str, name: str) -> Engine:
     if not (isinstance(plug_in, type) and issubclass(plug_in, Engine)) or inspect.isabstract(plug_in):
         raise LoadError(f"{options.engine} must be a subclass of chatspace.Engine with a stream method.")
     takes = tuple(option for option in inspect.signature(plug_in).parameters if option in EngineOptions.model_fields)
-    _refuse(options, options.engine, takes)
+    refuse_options(options, options.engine, takes)
     engine = plug_in(**{option: getattr(options, option) for option in takes})
     if unknown := sorted(set(engine.supports) - {*Sampling.model_fields, *ABILITIES}):
         raise LoadError(f"{options.engine} supports {unknown[0]!r}, which is neither a Sampling field nor an ability.")
     engine.model = engine.model or (options.model if "model" in options.model_fields_set else name)
-    return engine
-
-
-def _candidates(options: EngineOptions, source: "Source") -> list[tuple[str, str]]:
-    """The engines to try in turn, each with the reason for it."""
-    if options.engine != "auto":
-        return [(options.engine, "as asked")]
-    if source.gguf:
-        return [("llama-cpp", f"for the GGUF file {source.gguf.name}")]
-    if picked := [name for name in _changed(options) if name in ONLY_TRANSFORMERS]:
-        return [("transformers", f"for {flag_for(picked[0])}")]
-    if "quantization" in source.read_json("config.json"):
-        return [("mlx", "for a checkpoint that MLX quantised")]
-    if machine.is_apple_silicon():
-        return [("mlx", "for Apple silicon"), ("transformers", "")]
-    if machine.has_gpu():
-        return [("transformers", "for the GPU")]
-    return [("fastcpu", "the fastest on a CPU"), ("transformers", "")]
-
-
-def _backend(name: str, options: EngineOptions) -> Callable[..., Any]:
-    others = ["base_url"]
-    if name != "transformers":
-        others += ONLY_TRANSFORMERS
-    if name == "mlx":
-        others.append("threads")
-    _refuse(options, name, tuple(option for option in EngineOptions.model_fields if option not in others))
-    if importlib.util.find_spec(LOCAL[name].library) is None:
-        raise LoadError(f"The {name} engine needs a library that isn't installed: pip install {LOCAL[name].install}")
-    module, _, backend = LOCAL[name].backend.partition(":")
-    # Imported on the model's thread: MLX ties what it makes to the thread that made it.
-    return lambda *args: getattr(importlib.import_module(module, __package__), backend)(*args)
-
-
-def _open_local(options: EngineOptions, report: Report, host: Host) -> Engine:
-    from .sources.adapters import fetch_base, merged
-    from .sources.hub import fetch, with_tokenizer
-
-    if not options.drafts and (options.draft_model or "none").lower() != "none":
-        raise LoadError("--draft-model needs drafts: leave out --no-drafts.")
-    if options.engine != "auto":
-        _backend(options.engine, options)  # refuse before a long download, not after
-    source = fetch(options.model, options.revision, options, report)
-    if not source.is_adapter:
-        source = with_tokenizer(source, options, report)
-    else:
-        base = fetch_base(source, options, report)
-        if engine := _open_live(source, base, options, report, host):
-            return engine
-        source = merged(source, base, options, report)
-    weights = _weights(source, options, report, host)
-    return weights.variant(options, source) if host.shares else weights
-
-
-def _open_live(adapter: "Source", base: "Source", options: EngineOptions, report: Report, host: Host) -> Engine | None:
-    """The adapter on its base's own weights, or `None` if it has to be merged."""
-    from .sources.lora import Lora
-
-    if _candidates(options, base)[0][0] not in TAKE_ADAPTERS or options.compile or not base.tokenizer:
-        return None
-    try:
-        lora = Lora(adapter)
-    except UnsupportedModel as error:
-        report(CANNOT_SHARE.format(adapter.name, error))
-        return None
-    with contextlib.closing(lora):
-        weights = _weights(base, options, report, host)
-        try:
-            engine = weights.with_adapter(options, adapter, lora)
-        except LoadError as error:
-            host.let_go(weights)
-            if not isinstance(error, UnsupportedModel):
-                raise
-            report(CANNOT_SHARE.format(adapter.name, error))
-            return None
-    report(f"Adapter: {adapter.name}, on the weights of {base.name}")
-    return engine
-
-
-def _weights(source: "Source", options: EngineOptions, report: Report, host: Host) -> "LocalEngine":
-    key = source.folder.resolve(), source.files, options.model_dump_json(exclude=ONLY_FOR_PROMPTS)
-    return host.weights(key, _likely_bytes(source, options), lambda: _start(source, options, report, host.turns))
-
-
-def _likely_bytes(source: "Source", options: EngineOptions) -> int:
-    """In memory, before it has been loaded."""
-    config, engine = source.read_json("config.json"), _candidates(options, source)[0][0]
-    if engine not in TAKE_ADAPTERS or "quantization_config" in config:
-        return source.weight_bytes
-    parameters = source.parameters
-    if engine == "fastcpu" or options.quantize:
-        return parameters
-    in_32_bits = options.precision == "float32" if options.precision else not machine.has_gpu()
-    return parameters * (4 if in_32_bits else 2)
-
-
-def _start(source: "Source", options: EngineOptions, report: Report, turns: Turns | None) -> "LocalEngine":
-    from .runtime.local_engine import LocalEngine
-    from .siblings import open_sibling
-
-    candidates, passed_over = _candidates(options, source), ""
-
-    def build_with_sibling(name: str, build: Callable[..., Any]) -> Any:
-        backend = build(source, options, report)
-        backend.sibling = open_sibling(backend, source, name, build, options, report)
-        return backend
-
-    for name, own_reason in candidates:
-        reason = own_reason or passed_over
-        build = partial(build_with_sibling, name, _backend(name, options))
-        if bool(source.gguf) != (name == "llama-cpp"):
-            has = "is a GGUF file, which only llama-cpp runs" if source.gguf else "has no GGUF file for llama-cpp"
-            raise LoadError(f"{options.model} {has}: use --engine auto.")
-        try:
-            engine = LocalEngine(name, build, options, source=source, inline=machine.is_zero_gpu(), turns=turns)
-            break
-        except UnsupportedModel as error:
-            passed_over = f"since {error}"
-            if name == candidates[-1][0]:
-                raise UnsupportedModel(f"{error}: try --engine transformers.") from None
-    report(f"Engine: {name} ({engine.precision}, {engine.context:,} tokens of context), {reason}")
     return engine
 
 
@@ -271,6 +101,6 @@ def local_source(options: EngineOptions) -> "Source":
 
 def estimate_model(options: EngineOptions, token: str | bool) -> "Estimate":
     """Its size. Raises `LoadError` unless another machine could fetch it from the Hub with `token`."""
-    from .sources.hub import estimate
+    from .sources.estimates import estimate
 
     return estimate(options.model, options.revision, options, token)

@@ -75,3 +75,16 @@ class EngineOptions(SharedOptions):
         if self.context and longest and self.context > longest:
             raise LoadError(f"{self.model} holds at most {longest:,} tokens: lower --context.")
         return self.context or min(longest or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+
+
+def changed_options(options: EngineOptions) -> list[str]:
+    """Apart from those that every engine takes."""
+    return [
+        name for name in options.model_dump(exclude_defaults=True) if name not in ("model", "engine", "system_prompt")
+    ]
+
+
+def refuse_options(options: EngineOptions, engine: str, allowed: tuple[str, ...]) -> None:
+    for name in changed_options(options):
+        if name not in allowed:
+            raise LoadError(f"The {engine} engine can't honour {flag_for(name)}: leave it out, or change --engine.")

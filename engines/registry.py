@@ -1,33 +1,23 @@
 """The models of one server or command, by name. Each is loaded when it is first needed."""
 
 import asyncio
-import contextlib
-import logging
-import math
-import threading
-import time
-from collections.abc import AsyncGenerator, Callable, Generator, Hashable, Iterator, Sequence
-from concurrent import futures
-from concurrent.futures import Future
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from .catalog import Listed
-from .contract import FACTS, HEARTBEAT_SECONDS, Engine, Prompt, Rendered, Visitor
-from .errors import ChatspaceError, LoadError, NotFound
-from .loading import Host, open_engine
+from .contract import Engine
+from .errors import LoadError, NotFound
+from .loading import open_engine
+from .local_models import Host
+from .on_demand import OnDemand
 from .options import Report
-from .reply import Reply
 from .residents import Resident, Residents
 from .sampling import Sampling
 from .system import machine
-from .system.turns import Turns
-
-log = logging.getLogger("chatspace")
+from .system.fifo_lock import FifoLock
 
 SHARE_OF_MEMORY = 0.6
 """For weights, by default. The rest is for chats' caches."""
-SECONDS_BETWEEN_TRIES = 20
-"""At a model that failed to load."""
 
 
 class _SharedHost(Host):
@@ -35,7 +25,7 @@ class _SharedHost(Host):
 
     shares = True
 
-    def __init__(self, residents: Residents, turns: Turns) -> None:
+    def __init__(self, residents: Residents, turns: FifoLock) -> None:
         self._residents, self.turns = residents, turns
         self.held: Resident | None = None
 
@@ -47,106 +37,6 @@ class _SharedHost(Host):
         if self.held:
             self._residents.release(self.held)
             self.held = None
-
-
-class OnDemand(Engine):
-    """A model that may have to make way for others, and comes back when it is used. Its facts stay known."""
-
-    def __init__(self, listed: Listed, open_it: Callable[[], Resident], residents: Residents) -> None:
-        self.model, self.known = listed.name, False
-        self._open_it, self._residents = open_it, residents
-        self._opening = threading.Lock()
-        self._failure, self._failed_at = "", -math.inf
-
-    def load(self) -> Engine:
-        """On this thread. The engine itself is returned, and may leave again at any time."""
-        resident = self._take()
-        self._residents.release(resident)
-        return resident.engine
-
-    def _take(self) -> Resident:
-        with self._opening:
-            if resident := self._residents.take(self.model):
-                return resident
-            if time.monotonic() < self._failed_at + SECONDS_BETWEEN_TRIES:
-                raise LoadError(self._failure)
-            try:
-                resident = self._open_it()
-            except Exception as error:
-                cause = error if isinstance(error, ChatspaceError) else f"{type(error).__name__}: {error}"
-                self._failure, self._failed_at = f"{self.model} couldn't be loaded. {cause}", time.monotonic()
-                log.error("%s", self._failure, exc_info=not isinstance(error, ChatspaceError))
-                raise LoadError(self._failure) from None
-            if not self.known:
-                vars(self).update({name: getattr(resident.engine, name) for name in FACTS})
-                self.known = True
-            return resident
-
-    @contextlib.contextmanager
-    def taken(self) -> Iterator["Future[Resident]"]:
-        """It stays in memory until the block ends. A load is not given up with the caller that began it."""
-        future = Future[Resident]()
-        future.set_running_or_notify_cancel()
-
-        def take() -> None:
-            try:
-                future.set_result(self._take())
-            except ChatspaceError as error:
-                future.set_exception(error)
-
-        def release(done: "Future[Resident]") -> None:
-            if not done.exception():
-                self._residents.release(done.result())
-
-        if self.known and (resident := self._residents.take(self.model)):
-            future.set_result(resident)
-        else:
-            threading.Thread(target=take, name="chatspace-load", daemon=True).start()
-        try:
-            yield future
-        finally:
-            future.add_done_callback(release)
-
-    def stream(
-        self, prompt: Prompt, sampling: Sampling | None = None, *, visitor: Visitor | None = None
-    ) -> Generator[Reply, None, None]:
-        with self.taken() as future:
-            while not futures.wait([future], HEARTBEAT_SECONDS).done:
-                yield Reply(waiting_for="the model to load")
-            sampling = (sampling or Sampling()).over(self.defaults)
-            yield from future.result().engine.replies(prompt, sampling, visitor=visitor)
-
-    async def astream(
-        self,
-        prompt: Prompt,
-        sampling: Sampling | None = None,
-        *,
-        visitor: Visitor | None = None,
-        rest: Callable[[], float] = lambda: 0.0,
-    ) -> AsyncGenerator[Reply, None]:
-        with self.taken() as future:
-            engine = (await asyncio.wrap_future(future)).engine
-            sampling = (sampling or Sampling()).over(self.defaults)
-            async with contextlib.aclosing(engine.astream(prompt, sampling, visitor=visitor, rest=rest)) as replies:
-                async for reply in replies:
-                    yield reply
-
-    def render(self, prompt: Prompt, sampling: Sampling | None = None) -> Rendered:
-        with self.taken() as future:
-            return future.result().engine.render(prompt, sampling)
-
-    def count_tokens(self, text: str) -> int | None:
-        """No model is loaded just for this."""
-        if not (resident := self._residents.take(self.model)):
-            return None
-        try:
-            return resident.engine.count_tokens(text)
-        finally:
-            self._residents.release(resident)
-
-    def fingerprint(self) -> str:
-        with self.taken() as future:
-            return future.result().engine.fingerprint()
 
 
 class Registry:
@@ -174,7 +64,7 @@ class Registry:
         if len(models) == 1:
             return cls([open_one(models[0])])
         residents = Residents(megabytes * 2**20 if megabytes else SHARE_OF_MEMORY * machine.memory_for_models())
-        turns = Turns()
+        turns = FifoLock()
 
         def on_demand(listed: Listed) -> OnDemand:
             def open_it() -> Resident:

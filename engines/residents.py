@@ -15,7 +15,7 @@ class Resident:
     parent: "Resident | None" = None
     """The one whose weights it runs on."""
     users: int = 0
-    leaving: bool = False
+    draining: bool = False
     """Its room is wanted, so it takes no new users."""
 
     @property
@@ -36,7 +36,7 @@ class Residents:
     def take(self, key: Hashable) -> Resident | None:
         with self._changed:
             resident = self._by_key.get(key)
-            if resident is None or any(one.leaving for one in resident.with_parent):
+            if resident is None or any(one.draining for one in resident.with_parent):
                 return None
             for one in resident.with_parent:
                 one.users += 1
@@ -65,13 +65,15 @@ class Residents:
         with self._changed:
             self._by_key[key] = resident = Resident(engine, parent, users=1)
             self._sizes[key] = engine.weight_bytes
-            if self._closed:
-                self._remove(resident)
-                raise NotReady("The server is shutting down.")
-            self._make_room(0, wait=False)
-            return resident
+            is_late = self._closed
+        if is_late:
+            self.close()
+            raise NotReady("The server is shutting down.")
+        self._make_room(0, wait=False)
+        return resident
 
     def _make_room(self, size: int, wait: bool) -> None:
+        evicted = []
         with self._changed:
             while not self._closed:
                 holding = [one for one in self._by_key.values() if one.engine.weight_bytes]
@@ -79,25 +81,33 @@ class Residents:
                     break
                 if idle := [one for one in holding if not one.users]:
                     self._remove(idle[0])
+                    evicted.append(idle[0])
                 elif wait:
-                    if not any(one.leaving for one in holding):  # or a popular model would never make way
-                        holding[0].leaving = True
+                    if not any(one.draining for one in holding):  # or a popular model would never make way
+                        (holding[0].parent or holding[0]).draining = True
                     self._changed.wait()
                 else:
                     break
             if wait:
                 for one in self._by_key.values():
-                    one.leaving = False
+                    one.draining = False
+        _close(evicted)
 
     def _remove(self, resident: Resident) -> None:
         for key in [key for key, one in self._by_key.items() if resident in one.with_parent]:
             del self._by_key[key]
-        if not resident.parent:
-            resident.engine.close()
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            for resident in list(self._by_key.values()):
-                self._remove(resident)
+            evicted = list(self._by_key.values())
+            self._by_key.clear()
             self._changed.notify_all()
+        _close(evicted)
+
+
+def _close(evicted: list[Resident]) -> None:
+    """Without the lock, since it waits for the model's thread."""
+    for resident in evicted:
+        if not resident.parent:
+            resident.engine.close()

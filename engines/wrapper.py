@@ -1,10 +1,10 @@
 """An engine that changes what another one reads or writes."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
 
-from .contract import FACTS, Engine, Prompt, Rendered, Visitor, as_conversation
+from .contract import FACTS, Engine, Prompt, Rendered, Visitor, as_conversation, generate_concurrently
 from .messages import Message, read_messages
 from .reply import Reply
 from .sampling import Sampling
@@ -45,6 +45,12 @@ class Wrapper(Engine):
                 start, found, end = reply.rpartition(reply.answer)
                 changed = {"parsed": reply.parsed._replace(answer=answer), "logprobs": ()}
                 yield Reply(start + answer + end if found else answer, **vars(reply) | changed)
+
+    def _forces_calls_by_schema(self) -> bool:
+        return False  # the inner engine does
+
+    def generate_batch(self, prompts: Iterable[Prompt], sampling: Sampling | None = None) -> list[Reply]:
+        return generate_concurrently(self, prompts, sampling)
 
     def render(self, prompt: Prompt, sampling: Sampling | None = None) -> Rendered:
         return self.inner.render(self._prompt(prompt), (sampling or Sampling()).over(self.defaults))

@@ -18,7 +18,7 @@ class Features(NamedTuple):
     """For RoPE by time, height and width: [tokens + 1, 3], from the picture's start. The last is the next token's."""
     horizons: Any = None
     """Where tokens see those after them: for each, how far from the picture's start, or 0."""
-    sees_ahead: frozenset[str] = frozenset()
+    bidirectional: frozenset[str] = frozenset()
     """The types of layer in which they do."""
 
 

@@ -182,20 +182,28 @@ class Prompter:
                 pictures=placed,
             )
 
+        def if_it_fits(first: int) -> Prepared | None:
+            try:
+                prepared = keeping(first)
+            except ContextOverflow:
+                return None
+            return prepared if len(prepared.tokens) <= room else None
+
         room = self.context - min(max_tokens, self.context // 4)
         starts = [head] + [at for at in range(head + 1, len(messages)) if messages[at].role == "user"]
         if not chat.drop_old_turns or len(starts) == 1:
             return keeping(head)
         # Most chats fit, and are spared the measuring of each message.
-        if sum(len(message.text) for message in messages) < 6 * room and len((whole := keeping(head)).tokens) <= room:
+        if sum(len(message.text) for message in messages) < 6 * room and (whole := if_it_fits(head)):
             return whole
         sizes = [len(self._control.encode(one.text[: self._enough])) + TOKENS_AROUND_A_MESSAGE for one in messages]
         sizes = [size + sum(len(one.tokens) for one in own) for size, own in zip(sizes, pictures, strict=True)]
         turns = [sum(sizes[start:end]) for start, end in zip(starts, [*starts[1:], len(messages)], strict=True)]
-        for cut in fitting.cuts(turns, room - sum(sizes[:head])):
-            if len((prepared := keeping(starts[cut])).tokens) <= room:
-                break
-        return prepared
+        *cuts, last_cut = fitting.cuts(turns, room - sum(sizes[:head]))
+        for cut in cuts:
+            if prepared := if_it_fits(starts[cut]):
+                return prepared
+        return keeping(starts[last_cut])
 
     def _going_on(self, asked: str, begun: Message) -> tuple[Start, str]:
         """A reply that has begun, as the model would have written it after `asked`."""

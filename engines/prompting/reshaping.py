@@ -54,10 +54,10 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
     joined: list[Message] = []
     for role, neighbours in groupby(said, lambda message: message.role):
         before: list[Part] = []
-        *earlier, last = neighbours
-        for message in [*earlier, last]:
+        run = list(neighbours)
+        for number, message in enumerate(run, 1):
             shown = [part for part in message.parts if isinstance(part, Text | Image)]
-            if message is not last and role != "tool" and not message.tool_calls:
+            if number < len(run) and role != "tool" and not message.tool_calls:
                 before += [*shown, Text("\n\n")]
                 continue
             parts = [*message.of_type(Reasoning), *_with_texts_joined([*before, *shown]), *message.tool_calls]
@@ -68,11 +68,11 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
 
 def _with_texts_joined(parts: Sequence[Part]) -> list[Part]:
     joined: list[Part] = []
-    for part in parts:
-        if joined and isinstance(part, Text) and isinstance(joined[-1], Text):
-            joined[-1] = Text(joined[-1].text + part.text)
+    for is_text, run in groupby(parts, lambda part: isinstance(part, Text)):
+        if is_text:
+            joined.append(Text("".join(part.text for part in run if isinstance(part, Text))))
         else:
-            joined.append(part)
+            joined += run
     return joined
 
 

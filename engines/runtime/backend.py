@@ -98,7 +98,7 @@ class Backend(ABC):
         """It changes nothing that a step reads, so this alone may be called on any thread."""
         raise UnsupportedModel("its engine applies no adapters")
 
-    def longest_draft(self, sharing: int) -> int:
+    def longest_draft(self, batch_size: int) -> int:
         """For each of so many replies in a step."""
         return LONGEST_DRAFT
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .backend import Feed, Sibling
-from .drafts import DraftCost, Guess, Record
+from .drafts import AcceptanceRate, DraftCost, Guess
 from .request import Request, shared_length
 from .step_costs import StepCosts
 
@@ -34,8 +34,8 @@ class _Chat:
     held: list[int] = field(default_factory=list)
     guesses: list[Guess] = field(default_factory=list)
     guessed_from: int = 0
-    hits: Record = field(default_factory=lambda: Record(0.65))
-    calibration: Record = field(default_factory=lambda: Record(0.9))
+    hits: AcceptanceRate = field(default_factory=lambda: AcceptanceRate(0.65))
+    calibration: AcceptanceRate = field(default_factory=lambda: AcceptanceRate(0.9))
     """Right guesses for each that it promised."""
 
     def learn(self, tokens: Sequence[int]) -> None:
@@ -59,20 +59,20 @@ class DraftModel:
             self._backend.rewind(chat.slot, 0)
             self._free.append(chat.slot)
 
-    def drafts(self, rooms: Mapping[Request, int], cost: DraftCost, sharing: int) -> dict[Request, list[int]]:
+    def drafts(self, rooms: Mapping[Request, int], cost: DraftCost, batch_size: int) -> dict[Request, list[int]]:
         """For those of the requests where it pays. Each goes on for as long as the draft model is sure enough."""
-        step = self._costs.of_draft_step(self._size, sharing)
+        step = self._costs.of_draft_step(self._size, batch_size)
         for request in rooms.keys() & self._chats.keys():
             self._chats[request].learn(request.tokens)
         hits = {one: self._chats[one].hits.rate() if one in self._chats else _Chat(0, 0).hits.rate() for one in rooms}
-        rate = _best_rate(list(hits.values()), step, cost, sharing)
-        if rate < WITHOUT_IT * sharing:
+        rate = _best_rate(list(hits.values()), step, cost, batch_size)
+        if rate < WITHOUT_IT * batch_size:
             return {}
-        odds = {request: 1.0 for request in rooms if self._make_ready(request, step, sharing)}
+        odds = {request: 1.0 for request in rooms if self._make_ready(request, step, batch_size)}
         drafts: dict[Request, list[int]] = {request: [] for request in odds}
         while odds:
             going_on = {}
-            for request, guess in self._guess({request: drafts[request] for request in odds}, sharing).items():
+            for request, guess in self._guess({request: drafts[request] for request in odds}, batch_size).items():
                 chance = odds[request] * min(1, guess.odds * self._chats[request].calibration.rate())
                 if chance > cost.each * rate and guess.token < self._vocab_size:
                     drafts[request].append(guess.token)
@@ -82,7 +82,7 @@ class DraftModel:
             odds = going_on if gain > rate * (step + cost.each * len(going_on)) else {}
         return drafts
 
-    def _make_ready(self, request: Request, step: float, sharing: int) -> bool:
+    def _make_ready(self, request: Request, step: float, batch_size: int) -> bool:
         """Choose where it starts to read, unless it can't afford that yet."""
         length, chat = len(request.tokens), self._chats.get(request)
         if (
@@ -91,15 +91,17 @@ class DraftModel:
             and length - chat.start - len(chat.held) < MOST_READ
         ):
             return True
-        spent = len(request.prompt.tokens) - request.cached_tokens + request.written * TOKENS_PER_STEP / sharing
-        count = min(int((TOKENS_PER_STEP / sharing + OVERHEAD * spent) / step), MOST_READ, self._backend.context // 2)
+        spent = len(request.prompt.tokens) - request.cached_tokens + request.written * TOKENS_PER_STEP / batch_size
+        count = min(
+            int((TOKENS_PER_STEP / batch_size + OVERHEAD * spent) / step), MOST_READ, self._backend.context // 2
+        )
         if count < min(FEWEST_READ, length) or request.limit - length < FEWEST_LEFT or not (chat or self._free):
             return False
         chat = self._chats[request] = chat or _Chat(self._free.pop(), 0, guessed_from=length)
         chat.start = max(FIRST_TOKENS, length - count)
         return True
 
-    def _guess(self, drafts: Mapping[Request, list[int]], sharing: int) -> dict[Request, Guess]:
+    def _guess(self, drafts: Mapping[Request, list[int]], batch_size: int) -> dict[Request, Guess]:
         """The token after each draft."""
         feeds = []
         for request, draft in drafts.items():
@@ -115,17 +117,17 @@ class DraftModel:
             for (request, draft), row in zip(drafts.items(), rows, strict=True)
         }
         if all(len(feed.tokens) <= 2 for feed in feeds):
-            self._costs.add_draft_step(sharing, time.perf_counter() - started)
+            self._costs.add_draft_step(batch_size, time.perf_counter() - started)
         for request, guess in guesses.items():
             self._chats[request].guesses.append(guess)
         return guesses
 
 
-def _best_rate(hits: Sequence[float], step: float, cost: DraftCost, sharing: int) -> float:
+def _best_rate(hits: Sequence[float], step: float, cost: DraftCost, batch_size: int) -> float:
     """Tokens in the time of a plain step, with drafts of the best fixed length."""
     hit = statistics.fmean(hits)
     return max(
-        (sharing + len(hits) * sum(hit**place for place in range(1, length + 1)))
+        (batch_size + len(hits) * sum(hit**place for place in range(1, length + 1)))
         / (1 + cost.at_all + length * (step + cost.each * len(hits)))
         for length in (1, 2, 3, 5, 8)
     )

@@ -35,7 +35,7 @@ class Guess(NamedTuple):
 
 
 @dataclass(slots=True)
-class Record:
+class AcceptanceRate:
     """How one kind of guess has fared in this reply. `first` counts as three tries."""
 
     first: float
@@ -55,8 +55,8 @@ class Drafter:
     def __init__(self, tokens: Sequence[int], bigrams: Bigrams = ()) -> None:
         self._text = "".join(map(chr, tokens))
         self._bigrams = bigrams
-        self._by_match = [Record(odds) for odds in FIRST_ODDS]
-        self._by_bigram = Record(1.0)  # right guesses for each that the table promised
+        self._by_match = [AcceptanceRate(odds) for odds in FIRST_ODDS]
+        self._by_bigram = AcceptanceRate(1.0)  # right guesses for each that the table promised
         self._matched = 0  # how many of the last tokens also stand earlier in the text
         self._next = 0  # where the token that followed them stands
 
@@ -82,17 +82,17 @@ class Drafter:
     def copy_odds(self) -> float:
         return self._by_match[self._matched].rate() if self._matched else 0.0
 
-    def draft(self, room: int, cost: DraftCost, sharing: int) -> list[int]:
-        """The tokens that give most text for the time, perhaps none. `cost` is for a step of `sharing` replies."""
+    def draft(self, room: int, cost: DraftCost, batch_size: int) -> list[int]:
+        """The tokens that give most text for the time, perhaps none. `cost` is for a step of `batch_size` replies."""
         draft: list[int] = []
-        odds, expected, time = 1.0, float(sharing), 1 + cost.at_all
+        odds, expected, time = 1.0, float(batch_size), 1 + cost.at_all
         for token, chance in islice(self._guesses(), min(room, LONGEST_DRAFT)):
             odds *= chance
             if odds <= cost.each * expected / time:
                 break
             expected, time = expected + odds, time + cost.each
             draft.append(token)
-        return draft if expected / time > sharing else []
+        return draft if expected / time > batch_size else []
 
     def _guesses(self) -> Iterator[Guess]:
         token, copying = ord(self._text[-1]), self._matched > 0
@@ -102,7 +102,8 @@ class Drafter:
             if copying:  # a copy that runs off the end goes on with itself
                 copied = ord(self._text[self._next + ahead % (len(self._text) - self._next)])
                 copy_odds = self._by_match[min(self._matched + ahead, len(FIRST_ODDS) - 1)].rate()
-                if copying := copied == token or copy_odds >= odds:
+                copying = copied == token or copy_odds >= odds
+                if copying:
                     token, odds = copied, max(odds, copy_odds)
             yield Guess(token, odds)
 

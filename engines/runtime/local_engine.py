@@ -24,7 +24,7 @@ from ..prompting.vocabulary import Vocabulary
 from ..reply import Reply
 from ..sampling import LONGEST_REPLY, Sampling
 from ..sources.disk_cache import digest
-from ..system.turns import Turns
+from ..system.fifo_lock import FifoLock
 from .backend import Adapter, Backend
 from .budget import cache_budget
 from .drafts import Drafter
@@ -51,7 +51,7 @@ class LocalEngine(Engine):
         *,
         source: "Source | None" = None,
         inline: bool = False,
-        turns: Turns | None = None,
+        turns: FifoLock | None = None,
     ) -> None:
         """`source` is where the model came from. With `inline` there is no model thread: whoever reads a stream runs
         the model, which also works in a forked worker."""
@@ -66,6 +66,8 @@ class LocalEngine(Engine):
         self._scheduler = Scheduler(backend, cache_budget(backend, options), drafts=options.drafts)
         self.name, self.precision, self.context = name, backend.precision, backend.context
         self.weight_bytes = backend.weight_bytes or (source.weight_bytes if source else 0)
+        if backend.sibling:
+            self.weight_bytes += int(self.weight_bytes * backend.sibling.size)
         self._adapter: Adapter | None = None
         self._original: LocalEngine | None = None
         self._fit(options, [source] if source else [], backend.vocabulary)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from ..errors import EngineError
 from ..system.exiting import interrupted_on_exit
-from ..system.turns import Turns
+from ..system.fifo_lock import FifoLock
 from .backend import Backend
 from .request import Request
 from .scheduler import Scheduler
@@ -18,7 +18,7 @@ TIDY_SECONDS = 3
 
 
 class ModelThread:
-    def __init__(self, build: Callable[[], Backend], turns: Turns | None = None) -> None:
+    def __init__(self, build: Callable[[], Backend], turns: FifoLock | None = None) -> None:
         """Waits for `build`, and raises what it raises. Its steps take `turns` with those of other models."""
         self._turns = turns or contextlib.nullcontext()
         self._inbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()

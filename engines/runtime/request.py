@@ -124,8 +124,10 @@ class Request:
         if not self._sampling.max_tokens:
             self._finish("length")
             return right
-        while self._write(rows[right]) == (draft[right] if right < len(draft) else None) and not self.over:
+        token = self._write(rows[0])
+        while right < len(draft) and token == draft[right] and not self.over:
             right += 1
+            token = self._write(rows[right])
         self._drafted += len(draft)
         self._accepted += right
         return right

@@ -67,8 +67,9 @@ class Slots:
             self._slots[slot] = Slot(
                 request.visitor, request.prompt.settled, request.message_ends, request.prompt.pictures, request.adapter
             )
-            fits = length and self.make_room(running_bytes, spare=source)
-            copied = self._backend.copy(source, slot, length) if fits else 0
+            copied = 0
+            if length and self.make_room(running_bytes, spare=source):
+                copied = self._backend.copy(source, slot, length)
             self.extend(slot, request.tokens[:copied])
             if copied or not own or 2 * length < self.length(source):
                 return

@@ -32,7 +32,8 @@ class SnapshotBackend(Backend):
     def _restore(self, slot: int, state: Any) -> None:
         """Fill an empty slot from a saved state, which must stay as it is."""
 
-    def _clone(self, source: int, target: int) -> None:
+    def _clone(self, source: int, target: int, length: int) -> None:
+        """At least its first `length` tokens."""
         self._restore(target, self._save(source))
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
@@ -60,7 +61,7 @@ class SnapshotBackend(Backend):
     def copy(self, source: int, target: int, length: int) -> int:
         if not self.rewinds_freely and length < self.lengths[source]:
             return self._go_back(source, target, length)
-        self._clone(source, target)
+        self._clone(source, target, min(length, self.lengths[source]))
         self.lengths[target] = self.lengths[source]
         self._snapshots[target] = list(self._snapshots.get(source, []))
         return self.rewind(target, length)

@@ -1,4 +1,4 @@
-"""Which draft each reply gets: a copy from its chat, the draft model's, the usual followers, or none."""
+"""Which draft each reply gets: a copy from its chat, the draft model's, bigrams, or none."""
 
 import logging
 from collections.abc import Sequence
@@ -20,19 +20,22 @@ class Speculator:
         self._model = DraftModel(backend.sibling, backend.vocab_size, self._costs) if backend.sibling else None
 
     def drafts(self, requests: Sequence[Request]) -> dict[Request, list[int]]:
-        sharing = len(requests)
-        cost, longest = self._costs.of_drafts(self._backend.draft_cost, sharing), self._backend.longest_draft(sharing)
+        batch_size = len(requests)
+        cost, longest = (
+            self._costs.of_drafts(self._backend.draft_cost, batch_size),
+            self._backend.longest_draft(batch_size),
+        )
         rooms = {request: min(request.limit - len(request.tokens) - 1, longest) for request in requests}
         unsure = {request: room for request, room in rooms.items() if room and request.drafter.copy_odds < SURE_COPY}
         drafts = {}
         if self._model and unsure:
             try:
-                drafts = self._model.drafts(unsure, cost, sharing)
+                drafts = self._model.drafts(unsure, cost, batch_size)
             except Exception as error:
                 log.warning("Going on without the draft model, which failed with %r.", error)
                 self._model = None
         return {
-            request: drafts.get(request) or request.drafter.draft(room, cost, sharing)
+            request: drafts.get(request) or request.drafter.draft(room, cost, batch_size)
             for request, room in rooms.items()
         }
 

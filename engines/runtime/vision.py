@@ -1,4 +1,4 @@
-"""A back end's eyes, and where a picture's features go in a feed."""
+"""A back end's vision tower, and where a picture's features go in a feed."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence

@@ -20,11 +20,17 @@ CARRIED_OVER = ("generation_config.json", "preprocessor_config.json", "processor
 """From the adapter's folder if it has them, else from the base's."""
 
 
+def base_of(adapter: str, config: dict[str, Any], options: EngineOptions) -> tuple[str, str | None]:
+    """Its name and revision."""
+    if options.base_model:
+        return options.base_model, None
+    if not config.get("base_model_name_or_path"):
+        raise LoadError(f"The adapter {adapter} doesn't name its base: give it with --base-model.")
+    return config["base_model_name_or_path"], config.get("revision")
+
+
 def fetch_base(source: Source, options: EngineOptions, report: Report) -> Source:
-    config = source.read_json("adapter_config.json")
-    name = options.base_model or config.get("base_model_name_or_path")
-    if not name:
-        raise LoadError(f"The adapter {source.name} doesn't name its base: give it with --base-model.")
+    name, revision = base_of(source.name, source.read_json("adapter_config.json"), options)
     quantised = LoadError(
         f"The adapter's base {name} is a quantised upload that can't be merged here: "
         "name the original model with --base-model."
@@ -33,7 +39,7 @@ def fetch_base(source: Source, options: EngineOptions, report: Report) -> Source
     if name.lower().endswith("-4bit") and not can_dequantize:  # known by its name, before gigabytes are fetched
         raise quantised
     try:
-        base = fetch(name, None if options.base_model else config.get("revision"), options, report)
+        base = fetch(name, revision, options, report)
     except LoadError as error:
         raise LoadError(f"The adapter needs its base, or another from --base-model. {error}") from None
     method = base.read_json("config.json").get("quantization_config", {}).get("quant_method")

@@ -68,14 +68,14 @@ def select(
 
 def fetch(model: str, revision: str | None, options: EngineOptions, report: Report, weights: bool = True) -> Source:
     folder, _, quant = model.rpartition(":")
-    if (path := _local(model)) and path.is_file():
+    if (path := local_path(model)) and path.is_file():
         if path.suffix.lower() != ".gguf":
             raise LoadError(f"{model} is not a GGUF file: give --model the model's folder instead.")
         return _whole(
             Source(model, path.parent, tuple(gguf_files(path.name, [file.name for file in path.parent.glob("*")])))
         )
-    if path or (path := _local(folder)):
-        name = ModelName(model, None if _local(model) else quant)
+    if path or (path := local_path(folder)):
+        name = ModelName(model, None if local_path(model) else quant)
         return select(model, name, _listing(path), options, weights).source(model, path)
     if is_path(model):
         raise LoadError(f"There is no file or folder {model}: check the path.")
@@ -122,9 +122,7 @@ def with_tokenizer(source: Source, options: EngineOptions, report: Report) -> So
         return source
     if source.borrowed_tokenizer and not options.base_model:
         return source
-    is_checkpoint = source.folder.name.startswith("checkpoint-") and has_tokenizer(_listing(source.folder.parent))
-    above = str(source.folder.parent) if is_checkpoint else None
-    base = options.base_model or above or source.read_json("config.json").get("_name_or_path")
+    base = options.base_model or _run_with_tokenizer(source) or source.read_json("config.json").get("_name_or_path")
     problem = f"{source.name} has no tokenizer: name the model that it was trained from with --base-model."
     if not base:
         raise LoadError(problem)
@@ -136,46 +134,20 @@ def with_tokenizer(source: Source, options: EngineOptions, report: Report) -> So
     return replace(source, borrowed_tokenizer=lender, aliases=(base,))
 
 
+def with_runs_tokenizer(adapter: Source, options: EngineOptions, report: Report) -> Source:
+    if adapter.tokenizer or not (run := _run_with_tokenizer(adapter)):
+        return adapter
+    return replace(adapter, borrowed_tokenizer=fetch(run, None, options, report, weights=False))
+
+
+def _run_with_tokenizer(checkpoint: Source) -> str | None:
+    above = checkpoint.folder.parent
+    return str(above) if checkpoint.folder.name.startswith("checkpoint-") and has_tokenizer(_listing(above)) else None
+
+
 def file_sizes(repo: str, revision: str | None, token: str | bool | None = None) -> dict[str, int]:
     tree = hub.list_repo_tree(repo, revision=revision, recursive=True, token=token)
     return {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
-
-
-class Estimate(NamedTuple):
-    stored_bytes: int
-    parameters: float | None
-    """`None` for a quantised model, which takes as much memory as disk."""
-
-
-def estimate(
-    model: str, revision: str | None, options: EngineOptions, token: str | bool, base: bool = False
-) -> Estimate:
-    """Check that a model on the Hub could be fetched with `token`, without fetching its weights."""
-    if _local(model):
-        source = fetch(model, None, options, lambda _: None)
-        return _estimate_of(source.weight_bytes, source.files, source.read_json("config.json"))
-    name = split_name(model)
-    with explained(name.repo, revision):
-        sizes = file_sizes(name.repo, revision, token)
-        selection = select(model, name, sizes, options)
-        paths = dict(zip(selection.files, selection.paths, strict=False))
-        hub.get_hf_file_metadata(hub.hf_hub_url(name.repo, selection.paths[0], revision=revision), token=token)
-        is_adapter = selection.files[0].startswith("adapter_model")
-        config: dict[str, Any] = {}
-        if path := paths.get("adapter_config.json" if is_adapter else "config.json"):
-            file = Path(hub.hf_hub_download(name.repo, path, revision=revision, token=token))
-            config = Source(model, file.parent, (file.name,)).read_json(file.name)
-    if is_adapter and not base:
-        if not (base_name := options.base_model or config.get("base_model_name_or_path")):
-            raise LoadError(f"The adapter {model} doesn't name its base: give it with --base-model.")
-        return estimate(base_name, None, options, token, base=True)
-    return _estimate_of(sum(sizes.get(path, 0) for path in selection.paths), selection.files, config)
-
-
-def _estimate_of(size: int, files: Collection[str], config: dict[str, Any]) -> Estimate:
-    if gguf_models(files) or "quantization_config" in config:
-        return Estimate(size, None)
-    return Estimate(size, size / (2 if "16" in str(config.get("dtype") or config.get("torch_dtype")) else 4))
 
 
 def _remove_leftovers(repo: str) -> None:
@@ -187,7 +159,7 @@ def _remove_leftovers(repo: str) -> None:
             leftover.unlink()
 
 
-def _local(name: str) -> Path | None:
+def local_path(name: str) -> Path | None:
     with contextlib.suppress(OSError):
         if name and (path := typed_path(name)).exists():
             return path.absolute()

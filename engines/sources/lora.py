@@ -147,18 +147,19 @@ def _tokens_of(source: Source) -> _Tokens:
 
 def vocabulary_of(adapter: Source, base: Vocabulary) -> Vocabulary:
     """The base's tokens, with the adapter's own template and end tokens."""
+    files = adapter.tokenizer or adapter
     if adapter.tokenizer:
-        own = _tokens_of(adapter)
+        own = _tokens_of(files)
         same_added = own.added | own.special == {**base.added, **base.special}
         if not same_added or own.size > len(base.pieces) or own.sample != base.encode(SAMPLE):
             raise UnsupportedModel("its tokenizer differs from its base's")
         base = replace(base, added=own.added, special=own.special)
-    config = adapter.read_json("special_tokens_map.json") | adapter.read_json("tokenizer_config.json")
+    config = files.read_json("special_tokens_map.json") | files.read_json("tokenizer_config.json")
     named = {name: _text_of(value) for name, value in config.items() if name.endswith("_token") and _text_of(value)}
     ends = {*base.end_tokens, *adapter.end_tokens()}
     if len(end := base.encode(named.get("eos_token", ""))) == 1:
         ends.add(end[0])
-    templates = _templates(adapter, config) or {"default": base.template, "tool_use": base.tool_template}
+    templates = _templates(files, config) or {"default": base.template, "tool_use": base.tool_template}
     return replace(
         base,
         end_tokens=frozenset(ends),

@@ -64,8 +64,10 @@ def all_shards(name: str) -> list[str]:
 def weight_files(files: Collection[str]) -> list[str]:
     """One set of weights, where a repo holds the same ones in several formats."""
     top = sorted(name for name in files if "/" not in name)
-    patterns = WEIGHTS if "config.json" not in files else [pattern for pattern in WEIGHTS if pattern[0] != "a"]
-    for pattern in [*patterns, *WEIGHTS]:
+    patterns = list(WEIGHTS)
+    if "config.json" in files:  # a whole model wins over an adapter beside it
+        patterns.sort(key=lambda pattern: pattern.startswith("adapter_"))
+    for pattern in patterns:
         if found := [name for name in top if re.fullmatch(pattern, name)]:
             return sorted({shard for name in found for shard in all_shards(name)})
     return []

@@ -14,6 +14,10 @@ from .model_files import has_tokenizer, is_mmproj
 log = logging.getLogger("chatspace")
 
 
+def bytes_per_parameter(config: dict[str, Any]) -> int:
+    return 4 if "32" in str(config.get("dtype") or config.get("torch_dtype")) else 2
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -52,8 +56,7 @@ class Source:
     @property
     def parameters(self) -> int:
         """Roughly, for a checkpoint that isn't quantised."""
-        config = self.read_json("config.json")
-        return int(self.weight_bytes // (4 if "32" in str(config.get("dtype") or config.get("torch_dtype")) else 2))
+        return self.weight_bytes // bytes_per_parameter(self.read_json("config.json"))
 
     @property
     def tokenizer(self) -> "Source | None":

@@ -127,9 +127,9 @@ def _features(arguments: dict[str, Any], core: slice) -> Features:
     for number, deep in enumerate(arguments.get("deepstack_visual_embeds") or ()):
         inputs[f"deepstack {number}"] = rows = np.zeros_like(inputs["embeddings"])
         rows[arguments["visual_pos_masks"][0].cpu().numpy()] = _rows(deep[None])
-    horizons, sees_ahead = _horizons(arguments.get("attention_mask"), core)
+    horizons, bidirectional = _horizons(arguments.get("attention_mask"), core)
     positions = _positions(arguments.get("position_ids"), core)
-    return Features({name: rows[core] for name, rows in inputs.items()}, positions, horizons, sees_ahead)
+    return Features({name: rows[core] for name, rows in inputs.items()}, positions, horizons, bidirectional)
 
 
 def _positions(given: Any, core: slice) -> Any:

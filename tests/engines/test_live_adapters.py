@@ -82,7 +82,7 @@ def test_a_captured_step_takes_each_chats_adapter_as_an_input(tmp_path):
         for slot, found in zip(slots, backend.step(feeds), strict=True):
             lengths[slot] += 1
             np.testing.assert_allclose(found, logits_of(models[owners[slot]], TOKENS[: lengths[slot]])[-1], atol=2e-3)
-    assert len(graphs) == 2 and not graphs.failed
+    assert graphs.captured == 2 and not graphs.failed
 
 
 def test_a_model_that_takes_chats_one_by_one_applies_adapters_too(tmp_path):
@@ -119,6 +119,8 @@ def test_a_run_is_served_from_one_set_of_weights_with_nothing_merged(tmp_path, m
         assert list(pool.map(lambda engine: engine.generate(TOKENS[:40], seeded()), engines * 3)) == alone * 3
     assert chatspace.load(tmp_path / "run").generate(TOKENS[:40], seeded()) == alone[2]
     models.close()
+    tokenizer.save_pretrained(tmp_path / "run")
+    assert chatspace.load(tmp_path / "run/checkpoint-5").render([user("hi")]).text == "OWN hi"
 
 
 def test_what_would_change_the_arithmetic_is_left_to_peft_and_a_broken_adapter_is_named(tmp_path):

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 import chatspace
 from chatspace import ChatspaceError, Engine, LoadError
-from engines import loading
+from engines import local_models
 from engines.options import EngineOptions
 from engines.sources.disk_cache import cached_folder
 from engines.sources.source import Source
@@ -40,7 +40,7 @@ class Plain(Engine):
 def test_auto_picks_by_file_machine_and_options(monkeypatch, tmp_path, file, apple, gpu, options, engine):
     monkeypatch.setattr(machine, "is_apple_silicon", lambda: apple)
     monkeypatch.setattr(machine, "has_gpu", lambda: gpu)
-    assert loading._candidates(EngineOptions(**options), Source("m", tmp_path, (file,)))[0][0] == engine
+    assert local_models._candidates(EngineOptions(**options), Source("m", tmp_path, (file,)))[0][0] == engine
 
 
 @pytest.mark.parametrize(

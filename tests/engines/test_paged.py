@@ -125,7 +125,7 @@ def test_a_captured_step_replays_on_new_tokens_chats_and_pages(name, tmp_path):
             slots = chats.random.sample(range(5), 3 + turn % 2)
             chats.step({slot: chats.random.randint(1, longest) for slot in slots} | {slots[0]: longest})
         assert not passes
-    assert len(graphs) == 1 + backend.takes_drafts and not graphs.failed
+    assert graphs.captured == 1 + backend.takes_drafts and not graphs.failed
 
 
 def test_graphs_are_captured_anew_when_the_cache_has_moved(tmp_path):
@@ -134,7 +134,7 @@ def test_graphs_are_captured_anew_when_the_cache_has_moved(tmp_path):
     for slot in range(1, 9):
         chats.step({0: 1, slot: 400}, all_wanted=slot % 2 == 0)
         chats.step({0: 1})
-    assert backend._passes.pool._capacity > 40 and len(graphs) == 1
+    assert backend._passes.pool._capacity > 40 and graphs.captured == 1
 
 
 @pytest.mark.parametrize("fault", ["waits for a value", "does nothing"])
@@ -166,7 +166,7 @@ def test_a_seeded_reply_is_the_same_with_graphs_shortlists_drafts_and_a_crowd(tm
         replies = engine.generate_batch(prompts, sampling)
         assert replies == [alone.generate(prompt, sampling, visitor=Visitor(str(fields))) for prompt in prompts]
         assert sum(reply.drafted_tokens for reply in replies)
-    assert len(graphs) and not graphs.failed
+    assert graphs.captured and not graphs.failed
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma4", "qwen3.5"])

@@ -9,7 +9,7 @@ from benchmarks.accuracy import backend_logits
 from benchmarks.texts import Texts
 from chatspace import LoadError
 from engines.backends.fastcpu import packed
-from engines.backends.fastcpu.kernels.cache import Remember
+from engines.backends.fastcpu.kernels.cache import WriteKV
 from engines.backends.fastcpu.packing import job
 from engines.backends.fastcpu.packing.checking import mean_kl
 from tests.engines.families import CLOSE, TOKENS, backend_for, built
@@ -62,7 +62,7 @@ def test_outliers_in_a_real_model_get_just_the_worst_matrices_widened(small_mode
 def test_only_a_layer_with_huge_keys_keeps_them_in_16_bits(tmp_path):
     model = built(tmp_path, "long keys")
     expected, backend = logits_of(model, TOKENS), backend_for(tmp_path)
-    assert [layer.key_size for layer in backend._runner.program.of_kind(Remember)] == [2, 1]
+    assert [layer.key_size for layer in backend._runner.program.of_kind(WriteKV)] == [2, 1]
     assert mean_kl(expected, backend_logits(backend, TOKENS)) < CLOSE
 
 

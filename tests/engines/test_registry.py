@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from chatspace import ChatspaceError, Engine, LoadError, Sampling
-from engines import NotFound, Registry, list_models, registry
-from engines.system.turns import Turns
+from engines import EngineOptions, NotFound, Registry, list_models, registry
+from engines.residents import Residents
+from engines.system.fifo_lock import FifoLock
 from tests.fakes import until
 
 
@@ -51,6 +52,18 @@ def test_a_model_can_have_flags_of_its_own():
     assert (second.options.engine, second.options.drafts, second.options.context) == ("transformers", False, 64)
     assert not third.options.is_local
     assert list_models([second.as_typed(first.options)], {"context": 64}) == [second]
+
+
+def test_a_flag_inside_quotes_is_text_and_no_default_is_not_default():
+    _, second = list_models(["a/b", 'c/d --system-prompt "Don\'t use --force" --no-default'], {})
+    assert (second.options.system_prompt, second.is_default) == ("Don't use --force", False)
+    assert list_models(["a/b", second.as_typed(EngineOptions())], {})[1] == second
+
+
+def test_full_checkpoints_are_served_without_a_base_that_lay_on_another_machine(tmp_path):
+    checkpoint(tmp_path / "run/checkpoint-1", full=True, _name_or_path="/nowhere/base")
+    (tmp_path / "run/checkpoint-1/tokenizer.json").touch()
+    assert names(tmp_path / "run") == ["run/checkpoint-1*"]
 
 
 @pytest.mark.parametrize(
@@ -125,11 +138,24 @@ def test_a_model_in_use_stays_and_takes_no_newcomers_while_another_waits_for_its
     events.clear()
     with ThreadPoolExecutor(2) as pool:
         waiting = pool.submit(models.get("b").generate, "")
-        until(lambda: any(one.leaving for one in list(models._residents._by_key.values())))
+        until(lambda: any(one.draining for one in list(models._residents._by_key.values())))
         late = pool.submit(a.generate, "")
         assert not events and list(writing)[-1] == "a"
         assert (waiting.result(), late.result()) == ("b", "a")
     assert events == ["-a", "+b", "-b", "+a"]
+
+
+def test_a_busy_adapter_makes_way_with_its_base_and_closing_holds_up_nobody():
+    residents, events = Residents(2.5 * 2**20), []
+    base = residents.load("base", 2**20, lambda: Heavy("base", events))
+    tuned = residents.add("tuned", Heavy("tuned", []), base)
+    residents.release(residents.take("tuned"))
+    with ThreadPoolExecutor(2) as pool:
+        base.engine.close = lambda: events.append(pool.submit(residents.take, "base").result(5))
+        waiting = pool.submit(residents.load, "other", 2 * 2**20, lambda: Heavy("other", events))
+        until(lambda: base.draining)
+        residents.release(tuned)
+        assert waiting.result().engine.model == "other" and events == ["+base", None, "+other"]
 
 
 def test_a_model_that_fails_to_load_is_named_and_not_tried_again_at_once(with_room_for):
@@ -141,7 +167,7 @@ def test_a_model_that_fails_to_load_is_named_and_not_tried_again_at_once(with_ro
 
 
 def test_a_thread_that_comes_straight_back_waits_its_turn():
-    turns, order = Turns(), []
+    turns, order = FifoLock(), []
 
     def take(name):
         with turns:

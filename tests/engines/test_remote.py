@@ -8,6 +8,7 @@ import pytest
 
 import chatspace
 from chatspace import ChatspaceError, Conversation, InvalidRequest, Sampling, ToolCall, Visitor
+from engines import Registry, list_models
 from engines.backends.remote import connection
 from engines.backends.remote import engine as remote
 from engines.backends.remote.servers import key_for
@@ -274,3 +275,19 @@ def test_a_remote_text_model_refuses_a_picture_in_words(connect, servers, monkey
     monkeypatch.setattr(servers[kind], "sees", False)
     with pytest.raises(InvalidRequest, match="only supported by certain" if kind == "openai" else "can't see pictures"):
         connect(kind)[0].generate([user([image_part(picture_file())])])
+
+
+def test_a_name_of_our_own_is_not_sent_to_the_server(servers, monkeypatch):
+    monkeypatch.setenv("CHATSPACE_BASE_URL_KEY", KEY)
+    listed = list_models([f"big --base-url {servers['other'].url} --name fast"], {})
+    engine = Registry.open(listed, chatspace.Sampling(), print).get()
+    engine.generate([user("hi")])
+    assert (engine.model, servers["other"].body["model"]) == ("fast", "big")
+
+
+def test_a_wrapper_leaves_a_forced_call_to_the_engine_inside(connect):
+    engine, server = connect("ollama")
+    assert "tool_choice" not in engine.supports
+    with contextlib.suppress(chatspace.EngineError):  # the stand-in's reply doesn't follow the schema
+        chatspace.Wrapper(engine).generate(Conversation([user("hi")], TOOLS, tool_choice="required"))
+    assert '"f"' in json.dumps(server.body.get("format") or server.body["response_format"])

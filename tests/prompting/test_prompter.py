@@ -186,3 +186,15 @@ def test_many_calls_with_one_id_do_not_multiply_their_result():
 )
 def test_thinking_is_on_by_default_only_where_the_template_has_it_so(switch, default):
     assert prompter(THINKING.replace("enable_thinking", f"({switch})")).traits.thinks_by_default == default
+
+
+def test_an_old_call_that_is_far_too_long_is_dropped_with_its_turn():
+    call = {"id": "1", "function": {"name": "f", "arguments": '{"a": "%s"}' % ("x" * 100_000)}}
+    result = {"role": "tool", "content": "ok", "tool_call_id": "1"}
+    chat = [user("a"), assistant("") | {"tool_calls": [call]}, result, user("b")]
+    assert prompter(context=600).prepare(chat, 10).dropped_messages == 3
+
+
+def test_a_message_that_is_given_twice_is_joined_too():
+    [message] = read_messages([user("a")])
+    assert [one.text for one in strictly([message, message])] == ["a\n\na"]

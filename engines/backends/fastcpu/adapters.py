@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ...sources.lora import Factors, Lora
 
 
-class Product(NamedTuple):
+class ProductLayout(NamedTuple):
     """What packing noted of one."""
 
     inputs: Any  # [width]: which of its layers' inputs stands in each place, or -1
@@ -32,7 +32,7 @@ class Product(NamedTuple):
     size: Any  # [1]: bytes for each weight
 
 
-class Laid(NamedTuple):
+class PackedLora(NamedTuple):
     sites: Any
     arrays: list[Any]
     """What `sites` points to."""
@@ -48,7 +48,7 @@ def lay_out(lora: "Lora", folder: Path) -> Adapter:
         names = {number: layer_name(name.removesuffix(".weight")) for number, name, _ in noted["layers"]}
         lora.check_fits({names[number]: tuple(shape) for number, _, shape in noted["layers"]})
         for site in range(noted["products"]):
-            product = Product(*(file.get_tensor(f"{site}.{field}") for field in Product._fields))
+            product = ProductLayout(*(file.get_tensor(f"{site}.{field}") for field in ProductLayout._fields))
             layers = [
                 number for number in np.unique(product.origins >> LAYER_SHIFT).tolist() if names.get(number) in lora
             ]
@@ -60,10 +60,10 @@ def lay_out(lora: "Lora", folder: Path) -> Adapter:
             table, up_tiles = _up_tiles(up, windows)
             sites.append(Site(len(down), folds, down_tiles.ctypes.data, table.ctypes.data))
             arrays += [down_tiles, table, up_tiles]
-    return Adapter(Laid(np.array(sites, SITE), arrays), sum(array.nbytes for array in arrays))
+    return Adapter(PackedLora(np.array(sites, SITE), arrays), sum(array.nbytes for array in arrays))
 
 
-def _stacked(product: Product, layers: "dict[int, Factors]") -> tuple[Any, Any, Any]:
+def _stacked(product: ProductLayout, layers: "dict[int, Factors]") -> tuple[Any, Any, Any]:
     """A and B of all its layers, as [ranks, width] and [outputs, ranks], and each tile's first and last rank."""
     *starts, total = np.cumsum([0, *(-(-len(down) // 4) * 4 for down, _ in layers.values())]).tolist()
     if total > MOST_RANKS:

@@ -70,7 +70,7 @@ class FastCpuBackend(Backend):
     def _open_vision(self, source: Source, folder: Path, report: Report) -> None:
         from .vision import FastCpuVision
 
-        report("Loading the model's eyes")
+        report("Loading the model's vision tower")
         try:
             self.vision = FastCpuVision(source, self.vocabulary, self._runner.program, folder / "tower", self._team)
         except LoadError as error:

@@ -28,7 +28,7 @@ BUILD = digest(KERNELS, TARGET, numba.__version__, __name__)
 
 log = logging.getLogger("chatspace")
 
-COMMON = ("forward", "multiply8", "Round", "Lower", "Project", "Remember", "Attend")
+COMMON = ("forward", "multiply8", "Round", "LoraDown", "Project", "WriteKV", "Attend")
 """What every model needs."""
 ON_INTEGERS = {**MULTIPLY, "round_columns": round_columns}
 THREAD = "chatspace-compile"

@@ -11,7 +11,7 @@ from ...runtime.vision import horizons
 from .adapters import runs_of
 from .inputs import Inputs, Reading
 from .interpreter import Interpreter, Stretch
-from .kernels.cache import PAGE, Remember
+from .kernels.cache import PAGE, WriteKV
 from .kernels.records import WANTED, Rows, Span
 from .kernels.recurrent import Convolve, DeltaRule
 from .kernels.team import Team
@@ -35,7 +35,7 @@ class Runner:
         self._cache_operations = max(
             number
             for number, operation in enumerate(program.operations, 1)
-            if isinstance(operation.arguments, Remember | Convolve | DeltaRule)
+            if isinstance(operation.arguments, WriteKV | Convolve | DeltaRule)
         )
 
     def memory(self, length: int) -> int:

@@ -1,4 +1,4 @@
-"""fastcpu's eyes: the model's own code in torch, with the tower's layers on our kernels where they are packed."""
+"""fastcpu's vision tower: the model's own code in torch, with the tower's layers on our kernels where they are packed."""
 
 from pathlib import Path
 from typing import Any
@@ -68,7 +68,7 @@ class FastCpuVision(CapturingVision):
         if (
             not set(features.inputs) <= {one.rows.buffer for one in program.inputs}
             or (features.positions is not None and not any(any(rope.axes) for rope in program.ropes))
-            or (features.sees_ahead and not any(layer.sees_ahead for layer in program.of_kind(Attend)))
+            or (features.bidirectional and not any(layer.bidirectional for layer in program.of_kind(Attend)))
         ):
             raise InvalidRequest(
                 "fastcpu can't place this model's pictures: it needs --engine transformers.", "messages"

@@ -184,7 +184,7 @@ class LlamaCppBackend(SnapshotBackend):
         batch: Any = llama.llama_batch.from_buffer_copy(self._batch)  # the binding types its pointers as arrays
         batch.token, batch.embd = None, embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         batch.pos = positions.ctypes.data_as(ctypes.POINTER(llama.llama_pos))
-        llama.llama_set_causal_attn(self._context, not rows[0].sees_ahead)
+        llama.llama_set_causal_attn(self._context, not rows[0].bidirectional)
         try:
             return int(llama.llama_decode(self._context, batch))
         finally:
@@ -194,7 +194,7 @@ class LlamaCppBackend(SnapshotBackend):
         pictures = self._pictures.get(slot, ()) if length else self._pictures.pop(slot, ())
         llama.llama_memory_seq_rm(self._memory, slot, int(rope_positions(pictures, length, 1)[0, 0]) or -1, -1)
 
-    def _clone(self, source: int, target: int) -> None:
+    def _clone(self, source: int, target: int, length: int) -> None:
         self._pictures[target] = self._pictures.get(source, ())
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 

@@ -28,7 +28,7 @@ class TileRow(NamedTuple):
     embedding: Any
     axes: Any
     """Its place in time, height and width."""
-    sees_ahead: bool
+    bidirectional: bool
 
 
 def even_batches(runs: Sequence[Sequence[Row]]) -> Iterator[Sequence[Row]]:

@@ -1,4 +1,4 @@
-"""A GGUF model's eyes: its mmproj file, run by llama.cpp's mtmd library."""
+"""A GGUF model's vision tower: its mmproj file, run by llama.cpp's mtmd library."""
 
 import ctypes
 import threading

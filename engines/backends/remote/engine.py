@@ -5,11 +5,11 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Coroutine, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 from urllib.parse import urlsplit
 
-from ...contract import HEARTBEAT_SECONDS, Conversation, Engine, Prompt, Visitor, as_batch, as_conversation
+from ...contract import HEARTBEAT_SECONDS, Conversation, Engine, Prompt, Visitor, as_conversation, generate_concurrently
 from ...errors import Busy, ContextOverflow, InvalidRequest, LoadError
 from ...options import EngineOptions
 from ...reply import Reply
@@ -21,7 +21,6 @@ from .failures import explain
 from .servers import key_for
 from .transcript import Transcript
 
-AT_ONCE = 16
 SECONDS_BETWEEN_TRIES = (0.5, 1.5)
 """While the server is busy."""
 ABLE = frozenset(
@@ -53,12 +52,14 @@ class RemoteEngine(Engine):
             if len(names := listing.result()) != 1:
                 raise LoadError(f"The server has {len(names)} models: pick one with --model, such as {names[:3]}.")
             self.model = names[0]
+        self._servers_model = self.model
+        """What the server calls it, whatever name it is given here."""
         self.why_no_pictures = f"{self.model} is a text model, and can't see pictures."
         self._learn_abilities()
 
     def _learn_abilities(self) -> None:
         self.supports = ABLE - self._connection.kind.lacks
-        if not self._run(self._connection.may_see(self.model)).result():
+        if not self._run(self._connection.may_see(self._servers_model)).result():
             self.supports -= {"images"}
 
     def _run[T](self, job: Coroutine[Any, Any, T]) -> "Future[T]":
@@ -71,7 +72,7 @@ class RemoteEngine(Engine):
         sampling, chat = (sampling or Sampling()).over(self.defaults), as_conversation(prompt)
         self._check(prompt, chat, sampling)
         kind = self._connection.kind
-        body = {"model": self.model, **sampling_fields(sampling, kind, chat=chat is not None)}
+        body = {"model": self._servers_model, **sampling_fields(sampling, kind, chat=chat is not None)}
         if visitor:
             body |= self._cache_keys.fields(visitor, chat, kind)
         starts = [at for at, message in enumerate(chat.messages) if message.role == "user"] if chat else []
@@ -109,8 +110,8 @@ class RemoteEngine(Engine):
             raise InvalidRequest("The openai engine doesn't support prompt_logprobs.", "prompt_logprobs")
         if chat and "tool_choice" in self.supports:
             chat.check_schema(sampling)
-        for name in self._connection.kind.lacks & sampling.model_dump(exclude_defaults=True).keys():
-            raise InvalidRequest(f"{self._connection.kind.name} doesn't support {name}.", name)
+        if lacking := sorted(self._connection.kind.lacks & sampling.model_dump(exclude_defaults=True).keys()):
+            raise InvalidRequest(f"{self._connection.kind.name} doesn't support {lacking[0]}.", lacking[0])
 
     def _attempt(self, body: Body, transcript: Transcript) -> Generator[Reply, None, None]:
         changed, latest = threading.Event(), transcript.reply()
@@ -148,11 +149,10 @@ class RemoteEngine(Engine):
                     return
 
     def generate_batch(self, prompts: Iterable[Prompt], sampling: Sampling | None = None) -> list[Reply]:
-        with ThreadPoolExecutor(AT_ONCE) as pool:
-            return list(pool.map(lambda prompt: self.generate(prompt, sampling), as_batch(prompts)))
+        return generate_concurrently(self, prompts, sampling)
 
     def fingerprint(self) -> str:
-        return digest(self._base_url, self.model, sorted(self.defaults.model_fields_set))
+        return digest(self._base_url, self._servers_model, sorted(self.defaults.model_fields_set))
 
     def close(self) -> None:
         if self._loop.is_running():

@@ -103,7 +103,7 @@ def _reach(block: Block, window: int | None, group: int, like: Any) -> Reach:
         keys = torch.arange(block.shape.keys, device=like.device).expand(block.shape.chats, -1)
 
     ends = positions + 1
-    if ("sliding_attention" if window else "full_attention") in block.sees_ahead:
+    if ("sliding_attention" if window else "full_attention") in block.bidirectional:
         ends = torch.maximum(ends, block.horizons.to(like.device))
     hidden = keys[:, None] >= ends[..., None]
     if window:

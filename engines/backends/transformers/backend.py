@@ -192,9 +192,9 @@ class TransformersBackend(SnapshotBackend):
     def adapter(self, lora: "Lora") -> Adapter:
         return self._adapters.read(lora)
 
-    def longest_draft(self, sharing: int) -> int:
+    def longest_draft(self, batch_size: int) -> int:
         graphs = self._passes.graphs if isinstance(self._passes, Paged) else None
-        return LONGEST_DRAFT if graphs is None else most_queries(sharing) - 1
+        return LONGEST_DRAFT if graphs is None else most_queries(batch_size) - 1
 
     def _logits(self, feeds: Sequence[Feed]) -> Any:
         return self._passes.forward(feeds, self.lengths)[:, : self.vocab_size]
@@ -226,6 +226,11 @@ class TransformersBackend(SnapshotBackend):
     def _restore(self, slot: int, state: Any) -> None:
         with _memory_errors():
             self._passes.restore(slot, state)
+
+    @torch.inference_mode()
+    def _clone(self, source: int, target: int, length: int) -> None:
+        with _memory_errors():
+            self._passes.restore(target, self._passes.save(source, length))
 
     def memory(self, length: int) -> int:
         return self._with_snapshots(self._slot_bytes + self._token_bytes * -(-length // PAGE) * PAGE)

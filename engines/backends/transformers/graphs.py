@@ -44,6 +44,8 @@ class CudaCapture:
     """Its graphs share their working memory, since one runs at a time."""
 
     def __init__(self) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # the allocator can't give cached memory back in the middle of a capture
         self._memory = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
@@ -85,7 +87,8 @@ class Graphs:
         self._capture: Capture | None = None
         self._logits: Any = None  # [MOST_TOKENS, vocabulary], which every graph writes to
 
-    def __len__(self) -> int:
+    @property
+    def captured(self) -> int:
         return sum(graph.replay is not None for graph in self._graphs.values())
 
     def clear(self) -> None:

@@ -59,8 +59,8 @@ class Block(NamedTuple):
     pages: Any  # [chats, pages]
     spread: Any = None  # [chats * queries]: each query's token, unless the tokens are already laid out so
     collect: Any = None  # [tokens]: each token's query
-    horizons: Any = None  # [chats, queries]: a picture's token sees up to there, in the layers of `sees_ahead`
-    sees_ahead: frozenset[str] = frozenset()
+    horizons: Any = None  # [chats, queries]: a picture's token sees up to there, in the layers of `bidirectional`
+    bidirectional: frozenset[str] = frozenset()
     rows: slice | None = None
     """Where a lone chat's keys lie in the pool, if they follow each other."""
 
@@ -146,11 +146,11 @@ def _block(spans: Sequence[Span], pool: Pool, fixed: Shape | None) -> Block:
         spread = (sizes.cumsum(0) - sizes + offsets).ravel()
         collect = np.flatnonzero(np.arange(shape.queries) < sizes)
         block = block._replace(tokens=len(collect), spread=torch.from_numpy(spread), collect=torch.from_numpy(collect))
-    if kinds := frozenset(kind for span in spans for features in span.pictures for kind in features.sees_ahead):
+    if kinds := frozenset(kind for span in spans for features in span.pictures for kind in features.bidirectional):
         ends = [
             horizons(span.feed.pictures, span.start, span.size)[at] for span, at in zip(spans, offsets, strict=True)
         ]
-        block = block._replace(horizons=torch.from_numpy(np.stack(ends)), sees_ahead=kinds)
+        block = block._replace(horizons=torch.from_numpy(np.stack(ends)), bidirectional=kinds)
     if shape.chats == 1 and (np.diff(pages[0]) == 1).all():
         first = int(pages[0, 0]) * PAGE
         block = block._replace(rows=slice(first, first + shape.keys))
@@ -169,4 +169,4 @@ def map_tensors(inputs: Inputs, change: Callable[[Any], Any]) -> Inputs:
     def changed(record: Any) -> Any:
         return type(record)(*(change(part) if isinstance(part, torch.Tensor) else part for part in record))
 
-    return Inputs(*changed(inputs))._replace(blocks=tuple(map(changed, inputs.blocks)))
+    return changed(inputs)._replace(blocks=tuple(map(changed, inputs.blocks)))

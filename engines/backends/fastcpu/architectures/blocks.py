@@ -24,8 +24,8 @@ class LanguageModel(NamedTuple):
     def layers(self, *also: str) -> Iterator[tuple[Any, str]]:
         """Each layer and its type, which must be a kind of attention or one of `also`."""
         types = getattr(self.config, "layer_types", None) or ["attention"] * len(self.decoder.layers)
-        for kind in set(types) - {*ATTENTION, *also}:
-            raise UnsupportedModel(f"fastcpu has no {kind} layers for {self.config.model_type}")
+        if unknown := sorted(set(types) - {*ATTENTION, *also}):
+            raise UnsupportedModel(f"fastcpu has no {unknown[0]} layers for {self.config.model_type}")
         return zip(self.decoder.layers, types, strict=False)
 
 
@@ -56,7 +56,7 @@ def attention(
     output_gate: Matrix | None = None,
     query_rope: Rotary | None = None,
     cap: float | None = None,
-    sees_ahead: bool = False,
+    bidirectional: bool = False,
 ) -> Product:
     """`qkv` and `norms` are for a module that doesn't keep them under the usual names."""
     net = x.net
@@ -68,5 +68,5 @@ def attention(
         norms = module.q_norm, module.k_norm
     queries, keys = (rms_norm(q, norms[0]), rms_norm(k, norms[1])) if norms else (q, k)
     scale = module.scaling if hasattr(module, "scaling") else module.scale
-    mixed = attend(queries, remember(keys, v, rope, module), query_rope or rope, scale, window, cap, sees_ahead)
+    mixed = attend(queries, remember(keys, v, rope, module), query_rope or rope, scale, window, cap, bidirectional)
     return linear(gate(mixed, gates[0], SIGMOID) if gates else mixed, out)

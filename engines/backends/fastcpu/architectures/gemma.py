@@ -17,7 +17,9 @@ def describe(net: Network, model: LanguageModel) -> Value:
     x = embed(net, decoder.embed_tokens, scale=config.hidden_size**0.5)
     for layer, kind in model.layers():
         module, rope = layer.self_attn, rotary(decoder.rotary_emb, config.head_dim, kind)
-        h = attention(rms_norm(x, layer.input_layernorm), module, rope, module.sliding_window, cap=cap, sees_ahead=True)
+        h = attention(
+            rms_norm(x, layer.input_layernorm), module, rope, module.sliding_window, cap=cap, bidirectional=True
+        )
         x += rms_norm(h, layer.post_attention_layernorm)
         h = mlp(rms_norm(x, layer.pre_feedforward_layernorm), layer.mlp, config.hidden_activation)
         x += rms_norm(h, layer.post_feedforward_layernorm)

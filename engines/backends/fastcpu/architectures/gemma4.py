@@ -54,5 +54,5 @@ def _attention(x: Normed, module: Any, rope: Rotary, caches: dict[str, Cache]) -
         v = rms_norm(v, module.v_norm, rope.width).store()
         caches[module.layer_type] = remember(rms_norm(k, module.k_norm), v, rope, module)
     queries, cache = rms_norm(q, module.q_norm), caches[module.layer_type]
-    mixed = attend(queries, cache, rope, module.scaling, module.sliding_window, sees_ahead=module.is_sliding)
+    mixed = attend(queries, cache, rope, module.scaling, module.sliding_window, bidirectional=module.is_sliding)
     return linear(mixed, module.o_proj)

@@ -17,7 +17,7 @@ def describe(net: Network, encoder: Any) -> Value:
     for layer in encoder.layers:
         net.cache_offset = 0  # no layer's keys are read again, so all use the same place
         module = layer.self_attn
-        x += _centred(attention(_layer_norm(x, layer.layer_norm1), module, Rotary(module.head_dim), sees_ahead=True))
+        x += _centred(attention(_layer_norm(x, layer.layer_norm1), module, Rotary(module.head_dim), bidirectional=True))
         inner = linear(_layer_norm(x, layer.layer_norm2), layer.mlp.fc1).store("inner", encoder.config.hidden_act)
         x += _centred(linear(inner, layer.mlp.fc2))
     return x

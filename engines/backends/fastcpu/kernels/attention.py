@@ -89,7 +89,7 @@ class Attend(NamedTuple):
     cap: float
     """Both are for scores in base 2. A cap of 0 is none."""
     window: int
-    sees_ahead: int
+    bidirectional: int
     """Whether a block's horizon counts in this layer."""
     group: int
     key_heads: int
@@ -106,7 +106,7 @@ def attend(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
     own, key_head = block_and_head(blocks, task, op.key_heads)
     block = blocks[own]
     head, group, key_size, window, cap = op.rope[2], op.group, op.key_size, op.window, op.cap
-    position, tokens, horizon = block.position, block.tokens, block.horizon * op.sees_ahead
+    position, tokens, horizon = block.position, block.tokens, block.horizon * op.bidirectional
     rows, query_bytes, head_bytes = tokens * group, head * key_size, page_bytes(head, key_size)
     sums, scores = view(scratch.sums, (rows, PAGE), np.int32), view(scratch.scores, (rows, PAGE), np.float32)
     weights, mixed = view(scratch.weights, (rows, PAGE), np.uint8), view(scratch.mixed, (rows, head), np.float32)

@@ -58,7 +58,7 @@ def place_head(x: Any, gains: int, normed_over: int, epsilon: float, rope: Any, 
     return quantize(x, np.intp(0), x, out, size, zero)[0]
 
 
-class Remember(NamedTuple):
+class WriteKV(NamedTuple):
     """Write keys and values into the cache. A task is one block for one key head."""
 
     keys: Rows
@@ -73,7 +73,7 @@ class Remember(NamedTuple):
     """Where this layer lies in a page."""
 
 
-def remember(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
+def write_kv(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
     blocks = view(step.blocks, (step.block_count,), BLOCK)
     own, key_head = block_and_head(blocks, task, op.key_heads)
     block, head, key_size = blocks[own], op.rope[2], op.key_size

@@ -11,8 +11,8 @@ from .vectors import address_of, call_at
 OPERATIONS: dict[Any, Callable[..., None]] = {
     linear.Round: linear.round_rows,
     linear.Project: linear.project,
-    lora.Lower: lora.lower,
-    cache.Remember: cache.remember,
+    lora.LoraDown: lora.lora_down,
+    cache.WriteKV: cache.write_kv,
     attention.Attend: attention.attend,
     elementwise.Normalize: elementwise.normalize,
     elementwise.Gate: elementwise.gate,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .lora import lift
+from .lora import lora_up
 from .records import Constant, Function, Rows, Weights, floats, integers, row_count, share
 from .tile import COLUMNS, FEW_ROWS, LIMITS_PAIRS, LINE, ZERO, fetch, fetch_to_write
 from .vectors import (
@@ -177,7 +177,7 @@ def project(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
                 fetch_to_write(address_of(floats(op.target, row)) + 4 * tile * width + at)
     biases, bias_bytes = address_of(header) + 4 * COLUMNS, 0
     if step.run_count and op.site >= 0:
-        lift(op, step, tile, first, end, view(biases, (COLUMNS,), np.float32), scratch)
+        lora_up(op, step, tile, first, end, view(biases, (COLUMNS,), np.float32), scratch)
         biases, bias_bytes = scratch.biases, 4 * COLUMNS
     offsets = address_of(header) + 8 * COLUMNS if ZERO else 0
     call_at(op.multiply, (op.rounded[0] + first * row_bytes, rows, row_bytes, weights, scratch.sums, ahead, offsets))

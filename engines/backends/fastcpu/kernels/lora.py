@@ -1,6 +1,6 @@
 """LoRA adapters beside a product: y = W x + B (A x), with A and B in integers too.
 
-`Lower` finds A x from the same rounded rows that W is multiplied with. `lift` then gives B of that to `Project`.
+`LoraDown` finds A x from the same rounded rows that W is multiplied with. `lora_up` then gives B of that to `Project`.
 """
 
 from typing import Any, NamedTuple
@@ -64,7 +64,7 @@ RUN, SITE, WINDOW = map(record_type, (Run, Site, Window))
 RUN_BYTES, SITE_BYTES, WINDOW_BYTES = RUN.itemsize, SITE.itemsize, WINDOW.itemsize
 
 
-class Lower(NamedTuple):
+class LoraDown(NamedTuple):
     """A task is one run. A row of `lowered` gets its scale, and from its 16th float on the ranks as bytes."""
 
     rounded: Rows
@@ -74,7 +74,7 @@ class Lower(NamedTuple):
     lowered: Rows
 
 
-def lower(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
+def lora_down(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
     first, end, sites = view(step.runs + task * RUN_BYTES, (3,), np.int64)
     ranks, folds, down, _ = view(sites + op.site * SITE_BYTES, (4,), np.int64)
     if not ranks:
@@ -105,7 +105,7 @@ def lower(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
 
 
 @kernel
-def lift(op: Any, step: Any, tile: int, first: int, end: int, bias: Any, scratch: Any) -> None:
+def lora_up(op: Any, step: Any, tile: int, first: int, end: int, bias: Any, scratch: Any) -> None:
     """For each row of a `Project`'s task, into `scratch.biases`: the tile's bias, plus what its adapter adds."""
     biases, sums = view(scratch.biases, (end - first, COLUMNS), np.float32), view(scratch.sums, (1,), np.int32)
     done = first

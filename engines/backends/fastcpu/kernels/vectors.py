@@ -143,8 +143,8 @@ magnitude = lanewise(lambda builder, a: call(builder, "llvm.fabs.v16f32", FLOATS
 total = lanewise(lambda builder, a: _fold(builder, a, builder.fadd), types.float32)
 highest = lanewise(lambda builder, a: _fold(builder, a, lambda x, y: _larger(builder, x, y)), types.float32)
 hadamard = lanewise(_hadamard)
-pair_sums = lanewise(lambda builder, a: builder.fadd(a, pick(builder, a, [lane ^ 1 for lane in range(LANES)])))
 """The 16-wide Hadamard transform, four times too long."""
+pair_sums = lanewise(lambda builder, a: builder.fadd(a, pick(builder, a, [lane ^ 1 for lane in range(LANES)])))
 exp2 = lanewise(_exp2)
 """2 to the power of x, to 1 part in 10,000, for x up to 127. Below -80 it gives 2**-80."""
 power_of_two = lanewise(_power_of_two)

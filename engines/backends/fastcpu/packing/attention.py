@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..kernels.attention import Attend
-from ..kernels.cache import Remember, page_bytes
+from ..kernels.cache import WriteKV, page_bytes
 from ..kernels.records import Constant, Function, Rows
 from ..kernels.vectors import LOG2_E
 from ..program import Rope, Unit, padded
@@ -77,7 +77,7 @@ def remember(keys: Value | Normed, values: Value, rope: Rotary, module: Any) -> 
     net, (k, gains, normed_over, epsilon) = values.net, _heads(keys, rope)
     key_heads, key_size = k.width // rope.width, 1 if module.blur <= net.precision.most_blur else 2
     cache = Cache(key_heads, key_size, net.add_cache(key_heads * page_bytes(padded(rope.width), key_size)))
-    arguments = Remember(k.rows, values.rows, rope.rows(net), gains, normed_over, epsilon, *cache)
+    arguments = WriteKV(k.rows, values.rows, rope.rows(net), gains, normed_over, epsilon, *cache)
     net.emit(arguments, Unit.BLOCKS, cache.key_heads)
     return cache
 
@@ -89,9 +89,9 @@ def attend(
     scale: float,
     window: int | None = None,
     cap: float | None = None,
-    sees_ahead: bool = False,
+    bidirectional: bool = False,
 ) -> Value:
-    """With `sees_ahead`, the tokens of a picture all see each other."""
+    """With `bidirectional`, the tokens of a picture all see each other."""
     net, (q, gains, normed_over, epsilon) = queries.net, _heads(queries, rope)
     target = buffer("mixed", q.rows.width)
     arguments = Attend(
@@ -103,7 +103,7 @@ def attend(
         scale=scale * LOG2_E,
         cap=(cap or 0) * LOG2_E,
         window=window or NO_WINDOW,
-        sees_ahead=sees_ahead,
+        bidirectional=bidirectional,
         group=q.width // rope.width // cache.key_heads,
         **cache._asdict(),
         multiply_keys=Function(f"multiply{8 * cache.key_size}"),

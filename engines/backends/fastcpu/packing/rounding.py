@@ -13,7 +13,7 @@ from ..kernels.tile import COLUMNS
 from ..kernels.vectors import KERNEL, address_of
 from ..program import padded
 
-ROWS_AT_ONCE = 512
+CHUNK_ROWS = 512
 LEAST_SHARE = 0.5
 """An input that was quiet on the sample may not be on other text. It counts for at least this much of the usual."""
 
@@ -79,7 +79,7 @@ def balance(weight: Any, activity: Any) -> Any:
 
     The rounding error of a product grows with |x| |w|, which is least when each input is as large as its column.
     """
-    squares = weight[:: -(-len(weight) // ROWS_AT_ONCE)].double().square()
+    squares = weight[:: -(-len(weight) // CHUNK_ROWS)].double().square()
     activity = activity.double().nan_to_num(0, 0, 0)
     columns = ((1 / (squares @ activity.square()).clamp(min=1e-60)) @ squares).sqrt()  # every row counts the same
     columns = columns.clamp(min=1e-5 * columns.median())
@@ -101,8 +101,8 @@ def write_matrix(file: BinaryIO, matrix: Matrix, inputs: Layout, factors: Any, s
     """
     width, gains = len(inputs), arrange(factors, inputs).numpy()
     scales, offsets = np.empty(len(matrix), np.float32), np.zeros(len(matrix), np.int32)
-    for first in range(0, len(matrix), ROWS_AT_ONCE):
-        chunk = slice(first, first + ROWS_AT_ONCE)
+    for first in range(0, len(matrix), CHUNK_ROWS):
+        chunk = slice(first, first + CHUNK_ROWS)
         rows = arrange(matrix.weight[chunk], inputs, 1).float().contiguous().numpy()
         rounded = np.empty((len(rows), width * size), np.int8)
         _quantize_rows(rows, gains, np.empty(width, np.float32), rounded, size, scales[chunk])

@@ -13,7 +13,7 @@ import torch
 from ....errors import UnsupportedModel
 from ..kernels.elementwise import CAP_COLUMNS, IDENTITY, CapLogits, Gate, Normalize
 from ..kernels.linear import ACTIVATE, ADD, GATE, SET, Project, Round
-from ..kernels.lora import MOST_RANKS, Lower
+from ..kernels.lora import MOST_RANKS, LoraDown
 from ..kernels.records import NO_ROWS, TOKENS, WANTED, Function, Rows, Weights
 from ..kernels.tile import COLUMNS
 from ..kernels.vectors import LANES
@@ -162,7 +162,7 @@ def multiply(
     site, lowered = -1, NO_ROWS
     if net.takes_adapters and per == TOKENS and normed.bias is None:
         site, lowered = net.add_product(first, x.layout, factors, size), buffer("lowered", LANES + MOST_RANKS)
-        net.emit(Lower(rounded, scales, function, site, lowered), Unit.RUNS)
+        net.emit(LoraDown(rounded, scales, function, site, lowered), Unit.RUNS)
     projection = Project(
         rounded,
         scales,

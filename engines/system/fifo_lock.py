@@ -4,7 +4,7 @@ import threading
 from collections import deque
 
 
-class Turns:
+class FifoLock:
     """A lock that serves in order of arrival. With a plain one, a thread that comes straight back always wins."""
 
     def __init__(self) -> None:
