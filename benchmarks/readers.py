@@ -16,7 +16,7 @@ from chatspace.chats.importing import as_export
 from chatspace.chats.votes import read_votes
 from chatspace.commands.batch.files import read_rows
 from chatspace.commands.batch.report import compared
-from chatspace.commands.terminal import harmless
+from chatspace.commands.console import harmless
 from chatspace.documents.index import Index
 from chatspace.documents.passages import Passage, split, with_passages
 from chatspace.documents.reading import read_here

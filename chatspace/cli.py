@@ -40,7 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, settings: type[ModelSettings]) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary, usage=None, allow_abbrev=False)
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         _add_settings(sub, settings)
         return sub
 
@@ -84,7 +84,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     deploy.add_argument("--requirement", action="append", default=[], metavar="SPEC", help="Also install this package.")
     deploy.add_argument("--model-repo", metavar="USER/NAME", help="Upload a local full model to this private repo.")
-    deploy.add_argument("--no-trial", action="store_true", help="Don't try your own engine here before sending it.")
+    deploy.add_argument("--no-trial", action="store_true", help="Don't check your own engine or tools here first.")
     deploy.add_argument("--force", action="store_true", help="Overwrite a Space that chatspace didn't make.")
     deploy.add_argument("--dry-run", type=Path, metavar="DIR", help="Write the Space's files here, and send nothing.")
     return parser

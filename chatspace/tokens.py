@@ -17,6 +17,7 @@ def tokens_in(engine: Engine, text: str) -> int:
 
 def shortened(engine: Engine, text: str, most: int) -> str:
     """Its start, of at most `most` tokens."""
-    while text and (tokens := tokens_in(engine, text)) > most:
-        text = text[: max(len(text) * most // tokens, 0)]
+    most = max(most, 0)
+    while (tokens := tokens_in(engine, text)) > most and text:
+        text = text[: len(text) * most // tokens]
     return text

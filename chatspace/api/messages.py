@@ -112,15 +112,15 @@ def _read_turn(turn: Turn, place: str, said: Said) -> None:
             case _:
                 content.append(_part(block, inside))
     if content:
-        said.add(place, turn.role, _apart(content))
+        said.add(place, turn.role, _as_paragraphs(content))
 
 
 def _content(content: Any, place: str) -> list[Json]:
     blocks = content if isinstance(content, list) else [content]
-    return _apart([_part(block, f"{place}[{number}]") for number, block in enumerate(blocks)])
+    return _as_paragraphs([_part(block, f"{place}[{number}]") for number, block in enumerate(blocks)])
 
 
-def _apart(parts: list[Json]) -> list[Json]:
+def _as_paragraphs(parts: list[Json]) -> list[Json]:
     """Each block of text is a paragraph of its own."""
     for part, following in pairwise(parts):
         if part.get("text") and following.get("text") and not part["text"].endswith("\n"):

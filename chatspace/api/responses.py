@@ -172,7 +172,9 @@ class ResponseWriter(BlockWriter):
         kind, call_id, name = block.source
         cut_off = reply is not None and reply.finish_reason == "length" and block is self.blocks[-1]
         broken = kind == "call" and block.arguments is None
-        status = "in_progress" if reply is None else "incomplete" if cut_off or broken else "completed"
+        status = "incomplete" if cut_off or broken else "completed"
+        if reply is None:
+            status = "in_progress"
         item = {"id": self._item_id(block), "status": status}
         if kind == "call":
             return {**item, "type": "function_call", "call_id": call_id, "name": name, "arguments": block.text}

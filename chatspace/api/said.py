@@ -1,5 +1,6 @@
 """A chat in the shape of OpenAI's chat completions, put together from the items and blocks of other dialects."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]
@@ -17,6 +18,7 @@ class Said:
     def __init__(self) -> None:
         self._messages: list[Placed] = []
         self._pictures: list[Placed] = []
+        self._thoughts: defaultdict[int, list[str]] = defaultdict(list)  # by message
 
     def add(self, place: str, role: str, content: list[Json]) -> None:
         if role == "assistant":
@@ -25,7 +27,8 @@ class Said:
             self._start(place, {"role": role, "content": content})
 
     def add_reasoning(self, place: str, text: str) -> None:
-        self._reply(place)["reasoning_content"] += text
+        self._reply(place)
+        self._thoughts[len(self._messages) - 1].append(text)
 
     def add_call(self, place: str, call_id: str, name: str, arguments: str) -> None:
         self._reply(place)["tool_calls"].append({"id": call_id, "function": {"name": name, "arguments": arguments}})
@@ -38,6 +41,8 @@ class Said:
             self._pictures.append(Placed(place, {"role": "user", "content": pictures}))
 
     def finished(self) -> list[Placed]:
+        for number, thoughts in self._thoughts.items():
+            self._messages[number].fields["reasoning_content"] = "".join(thoughts)
         return self._messages + self._pictures
 
     def _start(self, place: str, fields: Json) -> None:

@@ -160,7 +160,7 @@ class Node(Stored):
 
     @property
     def message_count(self) -> int:
-        return len(self.calls_and_results) + self._says_something
+        return len(self.calls_and_results) + (1 if self._says_something else 0)
 
     def _with_files(self, parts: Iterable[Part]) -> Message:
         if not self.files:
@@ -181,10 +181,6 @@ class Node(Stored):
     def is_blind(self) -> bool:
         """It is from the arena, and its model has not been told."""
         return self.settings.get("mode") == "Arena" and not self.model and self.ended != "edited"
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.rounds or self._says_something)
 
     @property
     def _says_something(self) -> bool:

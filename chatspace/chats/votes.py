@@ -55,7 +55,11 @@ class Vote(BaseModel):
         side = self.b if self.vote == "b" else self.a
         rating = {"rating": "up" if self.ranked else None, "comment": "", "reply": self.pair}
         rated = side.model_dump(include={"model", "revision", "engine", "settings"})
-        return {**self.model_dump(), **rating, "messages": [*self.prompt, *side.reply], **rated}
+        prompt = self.prompt
+        if side.settings.get("system") != self.a.settings.get("system"):
+            system = [{"role": "system", "content": side.settings["system"]}] if side.settings.get("system") else []
+            prompt = [*system, *(message for message in prompt if message["role"] != "system")]
+        return {**self.model_dump(), **rating, "messages": [*prompt, *side.reply], **rated}
 
 
 class _Line(BaseModel):

@@ -1,6 +1,18 @@
-"""A question of yes or no at the terminal."""
+"""Notes and questions at the terminal."""
 
+import re
 import sys
+
+CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    """A model could otherwise retitle the terminal, rewrite the screen or set the clipboard."""
+    return CONTROL_CODES.sub("", text)
+
+
+def note(text: str) -> None:
+    print(harmless(text), file=sys.stderr, flush=True)
 
 
 def agreed(question: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from chatspace.chat import Chat, ChatReply
 from chatspace.chats.importing import chat_from_messages, read_file
 from chatspace.chats.records import export
-from chatspace.commands.asking import agreed
+from chatspace.commands.console import agreed, harmless, note
 from chatspace.documents.folder import Documents
 from chatspace.engines import (
     PICTURES_PER_MESSAGE,
@@ -35,7 +35,6 @@ from chatspace.engines import (
 from chatspace.settings import TerminalSettings
 from chatspace.tools.toolbox import Toolbox
 
-CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 RESULT_SHOWN = 200
 HELP = """\
 /system [TEXT]  show or set the system prompt
@@ -48,15 +47,6 @@ HELP = """\
 /help           show this
 /exit           leave
 Alt-Enter breaks the line. Start with // to send a slash. Ctrl-C stops a reply; at the prompt it leaves."""
-
-
-def harmless(text: str) -> str:
-    """A model could otherwise retitle the terminal, rewrite the screen or set the clipboard."""
-    return CONTROL_CODES.sub("", text)
-
-
-def note(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
 
 
 def show_progress(before: float | None, now: float | None) -> None:

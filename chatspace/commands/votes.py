@@ -8,7 +8,7 @@ from typing import Any
 
 from chatspace.chats.votes import Vote, read_votes
 from chatspace.chats.win_rates import CONFIDENCE, Results, results_of
-from chatspace.commands.terminal import harmless, note
+from chatspace.commands.console import harmless, note
 from chatspace.engines import InvalidRequest
 
 
@@ -44,7 +44,11 @@ def preference(vote: Vote) -> dict[str, Any] | None:
 
 def _is_an_export(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(11) in (b"", b'{"prompt": ')
+        first = file.readline()
+    try:
+        return not first or list(json.loads(first)) == ["prompt", "chosen", "rejected"]
+    except (ValueError, TypeError):
+        return False
 
 
 def _export(votes: Sequence[Vote], target: Path) -> None:

@@ -22,6 +22,7 @@ SHARE_OF_THE_BEST = 0.5
 MOST_TERMS = 64
 MESSAGE_CHARACTERS = 4000
 """Of a longer message, the start and the end are searched for."""
+NAME_CHARACTERS = 200
 PRIOR_PASSAGES = 20
 """Added to the count, or in a tiny collection no word would seem rare."""
 
@@ -34,7 +35,7 @@ class Index:
     def of(cls, passages: Sequence[Passage]) -> Self:
         """A file's name counts as part of each of its passages. The empty term keeps a passage from having none."""
         ids = {"": 0}
-        texts = (f"{PurePath(passage.file).stem} {passage.text}" for passage in passages)
+        texts = (f"{PurePath(passage.file[-NAME_CHARACTERS:]).stem} {passage.text}" for passage in passages)
         corpus = [[ids.setdefault(term, len(ids)) for term in terms_of(text) or [""]] for text in texts]
         ranker = bm25s.BM25(auto_compile=False)
         ranker.index((corpus, ids), show_progress=False)

@@ -1,7 +1,7 @@
 """Pieces of documents, and how they stand in a prompt."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from chatspace.engines import Engine, Message, Text
@@ -9,6 +9,7 @@ from chatspace.tokens import shortened, tokens_in
 
 PASSAGE_BYTES, OVERLAP_BYTES = 900, 120
 """Bytes, since a Chinese character takes three and says about as much as three letters."""
+WINDOW_CHARACTERS = 20_000
 INTRODUCTION = "These passages from documents may help to answer the message that follows them."
 
 
@@ -30,7 +31,19 @@ def split(file: str, text: str, page: int | None = None) -> list[Passage]:
     data = text.encode(errors="replace")
     share = len(text) / len(data) if data else 1
     splitter = TextSplitter(int(PASSAGE_BYTES * share), int(OVERLAP_BYTES * share))
-    return [Passage(file, piece, page) for piece in splitter.chunks(data.decode())]
+    return [Passage(file, piece, page) for window in _windows(data.decode()) for piece in splitter.chunks(window)]
+
+
+def _windows(text: str) -> Iterator[str]:
+    """The splitter takes time by the square of a line's length, so it gets a stretch at a time."""
+    start = 0
+    while len(text) - start > WINDOW_CHARACTERS:
+        end = start + WINDOW_CHARACTERS
+        breaks = (text.rfind(mark, start + WINDOW_CHARACTERS // 2, end) for mark in ("\n\n", "\n", ". ", "。", " "))
+        end = next((at + 1 for at in breaks if at >= 0), end)
+        yield text[start:end]
+        start = end
+    yield text[start:]
 
 
 def fitting(engine: Engine, passages: Iterable[Passage], room: int) -> list[Passage]:

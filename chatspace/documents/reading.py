@@ -98,7 +98,7 @@ READERS: dict[str, Callable[[str, bytes], Pages]] = {
     ".pptx": _slides,
     ".ipynb": _notebook,
     **dict.fromkeys([".html", ".htm"], _html),
-    **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], _workbook),
+    **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], _workbook),
 }
 
 

@@ -103,17 +103,18 @@ class ToolLoop:
             self._rounds += (Round(tuple(said.parts)),)  # type: ignore[arg-type]  # a reply has no pictures
             self._reply = Reply("", **vars(reply) | {"parsed": Parsed(), "logprobs": ()})
             for call in calls:
-                result = refusal or self._fitted((yield from self._result_of(call)))
+                result = refusal or self._truncated((yield from self._result_of(call)))
                 *earlier, last = self._rounds
                 self._rounds = (*earlier, replace(last, results=(*last.results, result)))
             chat = replace(chat, messages=[*chat.finished_messages, *self._rounds[-1].messages], continue_last=False)
 
     def _reason_to_run_none(self, calls: Sequence[ToolCall]) -> str | None:
-        """A model that is stuck makes its calls again, and they may have effects. One that failed may be tried again."""
+        """A model that is stuck makes its calls again, and they may have effects. One that failed may be tried again,
+        but not one that took too long, which may still be running."""
         if len(self._rounds) >= self._toolbox.rounds:
             return NO_MORE_ROUNDS
         before = self._rounds[-1].calls if self._rounds else []
-        made = [(call.name, call.arguments) for call, result in before if not str(result).startswith("Error")]
+        made = [(call.name, call.arguments) for call, result in before if not str(result).startswith("Error:")]
         return REPEATED if all((call.name, call.arguments) in made for call in calls) else None
 
     def _result_of(self, call: ToolCall) -> Generator[_Wait, None, str]:
@@ -133,10 +134,10 @@ class ToolLoop:
                 return REFUSED
         result = yield from _outcome(tool.start(arguments), self._toolbox.timeout)
         if result is None:
-            return f"Error: {call.name} didn't finish within {self._toolbox.timeout:g} seconds."
+            return f"No result: {call.name} didn't finish within {self._toolbox.timeout:g} seconds."
         return str(result) or "The tool returned nothing."
 
-    def _fitted(self, result: str) -> str:
+    def _truncated(self, result: str) -> str:
         """A turn's results share half of the context, and each may take half of what is left."""
         room = max(self._tokens_left // 2, LEAST_RESULT_TOKENS)
         kept = shortened(self._engine, result[: limits.TOOL_RESULT_CHARACTERS].encode(errors="replace").decode(), room)

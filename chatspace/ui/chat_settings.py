@@ -70,7 +70,12 @@ def values_for(engine: Engine, chosen: Mapping[str, Any], side: str = "", *, loc
     for name, default in default_values(engine.defaults, engine.system_prompt, engine).items():
         if name == plain_name(name) and needs(name) in (None, *engine.supports):
             own = None if locked and name != "token_view" else chosen.get(side + name if name in PER_SIDE else name)
-            values[name] = default if own is None else type(default)(own) if isinstance(default, str | bool) else own
+            if own is None:
+                values[name] = default
+            elif isinstance(default, str | bool):
+                values[name] = type(default)(own)
+            else:
+                values[name] = own
     return values
 
 

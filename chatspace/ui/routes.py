@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from starlette.responses import FileResponse, Response
 
 from chatspace import limits
+from chatspace.chats.as_markdown import as_markdown
 from chatspace.chats.feedback import Feedback, small_copy
 from chatspace.chats.records import ID, NAME_LENGTH, ChatRecord, Node, Picture
 from chatspace.engines import (
@@ -35,7 +36,7 @@ from chatspace.ui.look import STATIC
 from chatspace.ui.patches import patch
 from chatspace.ui.picture_store import PicturesLost
 from chatspace.ui.progress import Asked, Decision, Progress, RunId
-from chatspace.ui.transcript import PARTS, as_markdown
+from chatspace.ui.transcript import PARTS
 
 STATIC_FILES = {path.name: path for path in sorted(STATIC.iterdir())}
 STATIC_PATH = "/static-" + digest([path.read_bytes() for path in STATIC_FILES.values()])
@@ -95,6 +96,7 @@ def build_routes(
 ) -> APIRouter:
     routes = APIRouter()
     files = Lane("files", threads=4, per_address=1)
+    counting = Lane("results", threads=1, per_address=1)
 
     async def handle[M: BaseModel](request: Request, model: type[M], work: Callable[[M], Any]) -> Any:
         """A chat can be long, so it is read and worked on on a thread."""
@@ -138,7 +140,9 @@ def build_routes(
     async def results(request: Request) -> dict[str, str]:
         if not (service.settings.arena and handlers.ballots):
             raise InvalidRequest("This demo has no arena.")
-        return {"html": str(PARTS.results(await files.run(service.visitor(request).address, handlers.ballots.results)))}
+        return {
+            "html": str(PARTS.results(await counting.run(service.visitor(request).address, handlers.ballots.results)))
+        }
 
     @routes.post("/start")
     async def start(request: Request) -> Response:

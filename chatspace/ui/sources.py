@@ -39,6 +39,7 @@ def _room(engine: Engine, question: Node) -> int:
 
 def _from_attachments(files: Sequence[Attachment], question: Node, visitor: Visitor) -> list[Passage]:
     """Of a new file in which nothing matches, as for "Sum this up", the model gets the start."""
+    limits.check_count(len(files), limits.SEARCHED_FILES, "This chat", "long attachments")
     if sum(len(file.text) for file in files) > limits.SEARCHED_CHARACTERS:
         raise TooLarge(
             f"This chat's attachments are too long to search: the limit is {limits.SEARCHED_CHARACTERS:,} characters. "

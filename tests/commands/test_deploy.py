@@ -306,3 +306,16 @@ def test_zero_gpu_must_hold_all_models_and_a_models_own_address_is_a_secret(hub,
     run("--model", "a --base-url http://127.0.0.1:1/key", "--model", "maker/twin", "--hardware", "a100-large")
     space = hub.repos["owner/demo"]
     assert "/key" in space.secrets["CHATSPACE_MODEL"] and not space.variables
+
+
+def test_a_tools_imports_are_checked_and_a_link_loop_is_followed_once(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text("import hypothesis\ndef one() -> int:\n    return 1\n")
+    Path("data").mkdir()
+    Path("data/a.txt").write_text("a")
+    Path("data/loop").symlink_to(tmp_path / "data")
+    command = ["deploy", "you/demo", "--tools", "mine.py", "--include", "data", "--dry-run", "space"]
+    with pytest.raises(SystemExit, match="add --requirement hypothesis"):
+        main(command)
+    main([*command, "--requirement", "hypothesis"])
+    assert [path.name for path in Path("space/data").rglob("*")] == ["a.txt"]

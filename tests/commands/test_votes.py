@@ -126,3 +126,17 @@ def test_a_plain_chat_imports_none_of_what_votes_and_adapters_need():
     code = "import sys, chatspace.app, chatspace.commands.terminal, engines.runtime.local_engine; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "gradio" in loaded and not loaded & {"choix", "scipy", "ml_dtypes"}
+
+
+def test_an_export_never_replaces_a_file_of_prompts(tmp_path, capsys):
+    (prompts := tmp_path / "prompts.jsonl").write_text('{"prompt": "Hi"}\n')
+    with pytest.raises(SystemExit, match="other than an earlier export"):
+        printed(capsys, saved(tmp_path / "votes.jsonl", vote("a")), "--export", prompts)
+    assert prompts.read_text() == '{"prompt": "Hi"}\n'
+
+
+def test_a_choice_of_side_b_rates_it_under_its_own_system_prompt():
+    choice = vote("b")
+    choice.prompt.insert(0, {"role": "system", "content": "A"})
+    choice.a.settings, choice.b.settings = {"system": "A"}, {"system": "B"}
+    assert [message["content"] for message in choice.as_feedback()["messages"]] == ["B", "Hi", "Ça, base"]

@@ -13,8 +13,9 @@ from chatspace import Chat, Documents, InvalidRequest, limits
 from chatspace.chats.importing import read_chats
 from chatspace.chats.records import Attachment, ChatRecord, export
 from chatspace.documents import folder as folder_module
+from chatspace.documents.passages import Passage, fitting, split
 from chatspace.ui.attachments import read_attachment
-from tests.fakes import picture_file, puppet
+from tests.fakes import Named, picture_file, puppet
 from tests.page.test_handlers import pdf, views
 
 pytestmark = pytest.mark.slow
@@ -183,3 +184,14 @@ def test_a_long_pdfs_passages_name_their_page():
 def test_past_the_limit_of_searched_text_a_chat_is_refused():
     file = Attachment(name="a", text="x" * (limits.SEARCHED_CHARACTERS + 1), searched=True)
     assert "too long to search" in views(ChatRecord(), do="send", text="Hi", files=[file])[-1]["error"]
+
+
+@pytest.mark.parametrize("unit", ["Ferry %d leaves. ", "%d号渡轮。", "word%d\n\n"])
+def test_a_long_text_is_split_in_stretches_with_no_sentence_cut(unit):
+    sentences = [unit % number for number in range(8000)]
+    texts = "\0".join(passage.text for passage in split("file", "".join(sentences)))
+    assert all(sentence.strip() in texts for sentence in sentences)
+
+
+def test_no_passage_fits_where_the_question_leaves_no_room():
+    assert fitting(Named("no tokenizer"), [Passage("file", "a")], -5) == []

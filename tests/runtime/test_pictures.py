@@ -27,7 +27,7 @@ class ColourVision(Vision):
     marker = "<|USER|>"
 
     def __init__(self):
-        self.begun, self.encoded, self.error, self.sees_ahead = 0, [], None, False
+        self.begun, self.encoded, self.error, self.bidirectional = 0, [], None, False
 
     def look(self, image):
         return Picture(image, self.marker * TOKENS, encode(self.marker * TOKENS))
@@ -42,7 +42,7 @@ class ColourVision(Vision):
             if self.error:
                 raise self.error
         self.encoded.append(picture.image)
-        horizons = np.full(TOKENS, TOKENS) if self.sees_ahead else None
+        horizons = np.full(TOKENS, TOKENS) if self.bidirectional else None
         return Features({"embeddings": 1000 * prepared + np.arange(TOKENS)}, horizons=horizons)
 
 
@@ -160,7 +160,7 @@ def test_a_failing_picture_fails_only_its_own_reply(error, kind):
 
 def test_tokens_that_see_each_other_come_in_one_feed():
     engine = seeing(chunk_tokens=16)
-    engine.backend.vision.sees_ahead = True
+    engine.backend.vision.bidirectional = True
     assert engine.generate(about(RED, BLUE), seeded()) == alone(about(RED, BLUE))
 
 

@@ -153,7 +153,7 @@ def test_a_tool_that_hangs_is_given_up_and_its_threads_are_bounded(monkeypatch):
             cancelled.set()
 
     chat = Chat(Repeater(), tools=Toolbox([hang], timeout=0.05))
-    assert chat.send(call_of("hang")) == "Error: hang didn't finish within 0.05 seconds."
+    assert chat.send(call_of("hang")) == "No result: hang didn't finish within 0.05 seconds."
     assert "busy" in chat.send(call_of("hang"))
     release.set()
     until(lambda: chat.send(call_of("hang")) == "null")

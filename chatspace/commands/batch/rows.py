@@ -105,8 +105,8 @@ class Row(NamedTuple):
         prompts, sampling = body.prompts(engine), body.sampling()
         if body.n * len(prompts) > 1 or sampling.logprobs or sampling.prompt_logprobs:
             raise InvalidRequest("A row gets one reply, without log-probabilities: leave out n and logprobs.")
-        for name in sampling.model_dump(exclude_defaults=True).keys() - engine.supports:
-            raise InvalidRequest(f"The {engine.name} engine doesn't support {name}.")
+        if lacking := sorted(sampling.model_dump(exclude_defaults=True).keys() - engine.supports):
+            raise InvalidRequest(f"The {engine.name} engine doesn't support {lacking[0]}.")
         return prompts[0], clamped(sampling, engine.defaults)
 
 

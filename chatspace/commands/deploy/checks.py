@@ -75,7 +75,6 @@ def _least_bytes(options: EngineOptions, hardware: str, token: str | bool) -> in
 
 def try_own_engine(plan: SpacePlan, folder: Path) -> None:
     """Start the owner's engine from the Space's folder, and get its first words."""
-    _check_imports(plan, folder)
     environment = {name: value for name, value in os.environ.items() if not name.startswith((PREFIX, "PYTHONPATH"))}
     environment |= plan.variables | plan.secrets
     try:
@@ -101,7 +100,7 @@ def try_own_engine(plan: SpacePlan, folder: Path) -> None:
         )
 
 
-def _check_imports(plan: SpacePlan, folder: Path) -> None:
+def check_imports(plan: SpacePlan, folder: Path) -> None:
     """A package that is installed here would pass the trial, and be missing there."""
     lines = (folder / "requirements.txt").read_text(encoding="utf-8").splitlines()
     there = _with_dependencies([Requirement(line) for line in ["gradio", "spaces", *lines] if line[0] != "-"])

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -238,7 +238,7 @@ def _included_files(paths: Sequence[Path]) -> dict[str, Path]:
         whole = Path(os.path.abspath(path))  # noqa: PTH100 - a link stays where it is
         if not whole.is_relative_to(Path.cwd()):
             raise InvalidRequest(f"{path} lies outside this folder, so it has no place in the Space: move it here.")
-        for file in _visible_files(whole) if whole.is_dir() else [_existing(whole)]:
+        for file in map(_existing, files_in(whole).values() if whole.is_dir() else [whole]):
             place = file.relative_to(Path.cwd())
             if place.parts[0].removesuffix(".py") in (name.removesuffix(".py") for name in OURS):
                 raise InvalidRequest(
@@ -246,12 +246,6 @@ def _included_files(paths: Sequence[Path]) -> dict[str, Path]:
                 )
             files[place.as_posix()] = file
     return files
-
-
-def _visible_files(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if not path.name.startswith((".", "__pycache__")):
-            yield from _visible_files(path) if path.is_dir() else [path]
 
 
 def _checked_requirement(text: str) -> str:

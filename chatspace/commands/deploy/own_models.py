@@ -8,7 +8,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
-from chatspace.commands.asking import agreed
+from chatspace.commands.console import agreed
 from chatspace.engines import REPO_NAME, InvalidRequest, Listed, is_path, local_source, typed_path
 
 log = logging.getLogger("chatspace")

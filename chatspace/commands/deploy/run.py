@@ -15,8 +15,8 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 
-from chatspace.commands.asking import agreed
-from chatspace.commands.deploy.checks import check_models, try_own_engine
+from chatspace.commands.console import agreed
+from chatspace.commands.deploy.checks import check_imports, check_models, try_own_engine
 from chatspace.commands.deploy.folder import MARKER, SECRET, SpacePlan, plan_space
 from chatspace.engines import BASE_URL_KEY, REPO_NAME, ChatspaceError, InvalidRequest
 from chatspace.settings import PREFIX, Settings
@@ -46,10 +46,13 @@ def run_deploy(settings: Settings, args: argparse.Namespace) -> None:
     plan.requirements(args.hardware or "cpu-basic")  # refuses what can't run there, before a Space is made
     for note in plan.notes:
         log.warning("%s", note)
-    if any(listed.options.plug_in for listed in plan.models) and not args.no_trial:
+    has_own_engine = any(listed.options.plug_in for listed in plan.models)
+    if (has_own_engine or settings.tools) and not args.no_trial:
         with tempfile.TemporaryDirectory() as folder:
             plan.write(Path(folder), args.hardware or "cpu-basic")
-            try_own_engine(plan, Path(folder))
+            check_imports(plan, Path(folder))
+            if has_own_engine:
+                try_own_engine(plan, Path(folder))
     if args.dry_run:
         if args.dry_run.exists() and (args.dry_run.is_file() or any(args.dry_run.iterdir())):
             raise InvalidRequest(f"{args.dry_run} isn't an empty folder: pick a new one.")
@@ -69,8 +72,8 @@ def _extra_secrets(args: argparse.Namespace) -> dict[str, str]:
     secrets = {name: os.environ.get(name) for name in args.secret}
     if args.send_token:
         secrets["HF_TOKEN"] = hub.get_token()
-    for name in (name for name, value in secrets.items() if not value):
-        raise InvalidRequest(f"{name} isn't set here, so it can't be sent as a secret.")
+    if unset := [name for name, value in secrets.items() if not value]:
+        raise InvalidRequest(f"{unset[0]} isn't set here, so it can't be sent as a secret.")
     return {name: str(value) for name, value in secrets.items()}
 
 
