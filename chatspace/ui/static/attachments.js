@@ -73,7 +73,10 @@ async function read(chosen) {
 
 /** One at a time. `load` resolves to the rest of the entry. */
 function fill(entry, load) {
-  const take = (loaded) => (Object.assign(entry, loaded), entry.url && hold(entry.picture.digest, entry.url));
+  const take = (loaded) => {
+    Object.assign(entry, loaded);
+    if (entry.url) hold(entry.picture.digest, entry.url);
+  };
   const refuse = ({ message }) => (entry.problem = message.includes(entry.name) ? message : `${entry.name}: ${message}`);
   reading = reading.then(() => entries.includes(entry) && load().then(take, refuse)).then(() => show());
 }
@@ -136,11 +139,17 @@ export function connectAttachments() {
   session.addEventListener("opened", () => holdOnly(pictures().map(({ digest }) => digest)));
   document.addEventListener("paste", onPaste);
   document.addEventListener("change", ({ target }) => {
-    if (target.id === "attach-file") attach([...target.files]), (target.value = "");
+    if (target.id === "attach-file") {
+      attach([...target.files]);
+      target.value = "";
+    }
   });
   const bringsFiles = ({ target, dataTransfer }) => dataTransfer.types.includes("Files") && !target.closest?.(".own-tab");
   document.addEventListener("dragover", (event) => bringsFiles(event) && event.preventDefault());
   document.addEventListener("drop", (event) => {
-    if (bringsFiles(event)) event.preventDefault(), attach([...event.dataTransfer.files]);
+    if (bringsFiles(event)) {
+      event.preventDefault();
+      attach([...event.dataTransfer.files]);
+    }
   });
 }

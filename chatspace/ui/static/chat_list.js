@@ -68,9 +68,15 @@ async function inParts(file, pictures) {
   const parts = [];
   let size = Infinity;
   for (const chat of listed) {
-    if (chat?.nodes && chat.pictures) pictures.set(chat.id, chat.pictures), delete chat.pictures;
+    if (chat?.nodes && chat.pictures) {
+      pictures.set(chat.id, chat.pictures);
+      delete chat.pictures;
+    }
     const length = JSON.stringify(chat).length;
-    if (size + length > most / 8) parts.push([]), (size = 0);
+    if (size + length > most / 8) {
+      parts.push([]);
+      size = 0;
+    }
     parts.at(-1).push(chat);
     size += length;
   }
@@ -118,7 +124,10 @@ export function connectList() {
   store.onChange(showList);
   session.addEventListener("opened", showList);
   let typing;
-  $("#search").addEventListener("input", () => (clearTimeout(typing), (typing = setTimeout(showList, 150))));
+  $("#search").addEventListener("input", () => {
+    clearTimeout(typing);
+    typing = setTimeout(showList, 150);
+  });
   $("#import-file").addEventListener("change", ({ target }) => {
     const [file] = target.files;
     if (file) importFile(file).catch((error) => notify(`${file.name} wasn't imported. ${error.message}`));

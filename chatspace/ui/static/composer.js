@@ -44,10 +44,16 @@ async function send() {
 }
 
 export const composerCommands = {
-  send: () => (focusBox(), send()),
+  send: () => {
+    focusBox();
+    return send();
+  },
   example(button) {
     focusBox();
-    if (!box().value) return type(button.textContent), send();
+    if (!box().value) {
+      type(button.textContent);
+      return send();
+    }
     if (!isWriting()) act({ do: "send", text: button.textContent }); // what is typed stays in the box
   },
 };

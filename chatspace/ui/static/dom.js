@@ -23,7 +23,11 @@ export function notify(text, label = "", onClick = null) {
   const [words, button] = $("#notice").children;
   $("#notice").hidden = !text;
   words.textContent = text ?? "";
-  Object.assign(button, { textContent: label, hidden: !label, onclick: () => (notify(), onClick()) });
+  Object.assign(button, { textContent: label, hidden: !label });
+  button.onclick = () => {
+    notify();
+    onClick();
+  };
 }
 
 /** A browser may forbid storage altogether. */

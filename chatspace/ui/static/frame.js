@@ -13,10 +13,16 @@ export function connectFrame() {
   const fit = () => {
     if (taken !== null && innerHeight !== taken) steps = [...steps.slice(-2), innerHeight - taken];
     const followsUs = steps.length === 3 && steps.every((step) => step > 0 && step === steps[0]);
-    if (followsUs || window.parentIFrame) return style.removeProperty("--height"), removeEventListener("resize", onResize);
+    if (followsUs || window.parentIFrame) {
+      style.removeProperty("--height");
+      return removeEventListener("resize", onResize);
+    }
     if (innerHeight >= SMALLEST) style.setProperty("--height", `${(taken = innerHeight)}px`);
   };
-  const onResize = () => (clearTimeout(timer), (timer = setTimeout(fit, QUIET_MS)));
+  const onResize = () => {
+    clearTimeout(timer);
+    timer = setTimeout(fit, QUIET_MS);
+  };
   addEventListener("resize", onResize);
   fit();
 }

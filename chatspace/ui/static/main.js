@@ -46,8 +46,18 @@ const commands = {
   ...presetCommands,
   ...tabCommands,
   stop: () => stop(),
-  new: () => (notify(), showTab(0), focusBox(), open(null)),
-  open: (button) => (notify(), showTab(0), uncover(), open(button.closest("li").dataset.id)),
+  new: () => {
+    notify();
+    showTab(0);
+    focusBox();
+    return open(null);
+  },
+  open: (button) => {
+    notify();
+    showTab(0);
+    uncover();
+    return open(button.closest("li").dataset.id);
+  },
   dismiss: () => notify(),
   "toggle-chats": () => togglePanel("chats"),
   "toggle-settings": () => togglePanel("settings"),

@@ -13,7 +13,10 @@ const FEEDBACK_NOTE =
 const nodeAt = (button) => nodeOf(button.dataset.node);
 
 const simply = (name) => async (button) => {
-  if (!isBusy()) focusBox(), await act({ do: name, node: button.dataset.node });
+  if (!isBusy()) {
+    focusBox();
+    await act({ do: name, node: button.dataset.node });
+  }
 };
 
 /** Redrawing replaces the button that was pressed, so the keyboard's place is put back. */
@@ -91,7 +94,10 @@ export const messageCommands = {
       note: canPick ? "Pick a token to go on from it, in a new branch." : judge && listed ? `${judge} would write: ${listed}` : listed,
       choices: (canPick ? others : []).map(([other, value]) => [element("code", {}, JSON.stringify(other)), percent(value)]),
     });
-    if (picked !== null && !isBusy()) focusBox(), act({ do: "pick", node: span.dataset.node, index, text: others[picked][0] });
+    if (picked !== null && !isBusy()) {
+      focusBox();
+      act({ do: "pick", node: span.dataset.node, index, text: others[picked][0] });
+    }
   },
 };
 
@@ -117,14 +123,20 @@ export function connectMessages() {
   };
   const follow = () => {
     noteScroll();
-    if (following && !document.body.classList.contains("empty")) (view.scrollTop = view.scrollHeight), (top = view.scrollTop);
+    if (following && !document.body.classList.contains("empty")) {
+      view.scrollTop = view.scrollHeight;
+      top = view.scrollTop;
+    }
   };
   view.addEventListener("scroll", noteScroll, { passive: true });
   // A fold opens downwards from where it was clicked.
   $("#history").addEventListener("click", ({ target }) => target.closest("summary") && (following = false));
   const sizes = new ResizeObserver(follow);
   for (const part of [view, $("#history"), $("#live")]) sizes.observe(part);
-  for (const name of ["opened", "writing"]) session.addEventListener(name, () => ((following = true), (top = 0)));
+  for (const name of ["opened", "writing"]) session.addEventListener(name, () => {
+    following = true;
+    top = 0;
+  });
   // Gradio copies each message's source into a label, which a screen reader would read out, tags and all.
   for (const box of [$("#history"), $("#live")]) {
     const unlabel = () => box.querySelectorAll(".message > [aria-label]").forEach((part) => part.removeAttribute("aria-label"));
@@ -134,7 +146,10 @@ export function connectMessages() {
     const { target, key } = event;
     if (target.dataset.do !== "token") return;
     const next = { ArrowRight: target.nextElementSibling, ArrowLeft: target.previousElementSibling }[key];
-    if (key === "Enter" || key === " ") event.preventDefault(), target.click();
+    if (key === "Enter" || key === " ") {
+      event.preventDefault();
+      target.click();
+    }
     next?.focus();
   });
 }

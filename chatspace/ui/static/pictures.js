@@ -42,7 +42,10 @@ export async function uploadAgain(chat, digests, options) {
 /** `post`, for a route that needs the chat's pictures. */
 export async function postWithPictures(chat, route, body) {
   let answer = await post(route, body);
-  if (answer?.lost) await uploadAgain(chat, answer.lost), (answer = await post(route, body));
+  if (answer?.lost) {
+    await uploadAgain(chat, answer.lost);
+    answer = await post(route, body);
+  }
   if (answer?.lost) throw new Refusal(answer.error);
   return answer;
 }
@@ -66,7 +69,10 @@ export function connectPictures(session) {
   const fill = async (image) => {
     const { picture: digest } = image.dataset;
     const url = await urlOf(session.chat.id, digest);
-    if (url) hold(digest, url), (image.src = url);
+    if (url) {
+      hold(digest, url);
+      image.src = url;
+    }
     image.parentElement?.classList.toggle("missing", !url);
   };
   const fillAll = () => document.querySelectorAll("#history img[data-picture]:not([src])").forEach(fill);

@@ -40,7 +40,10 @@ export class Run {
         await this.#read(begun ? "follow" : "start", begun ? this.owner : { ...this.owner, ...asked }, onChange);
         if (this.view?.lost?.length && !this.#uploaded) await this.#uploadAndAskAgain(asked, onChange);
       } catch (error) {
-        if (error instanceof Refusal || (!begun && tries >= TRIES_TO_START)) return this.stop(), Promise.reject(error);
+        if (error instanceof Refusal || (!begun && tries >= TRIES_TO_START)) {
+          this.stop();
+          throw error;
+        }
       }
       if (this.view?.done) return;
       this.connected = false;
@@ -62,7 +65,10 @@ export class Run {
   async #read(route, body, onChange) {
     const connection = (this.#connection = new AbortController());
     let timer;
-    const allow = (milliseconds) => (clearTimeout(timer), (timer = setTimeout(() => connection.abort(), milliseconds)));
+    const allow = (milliseconds) => {
+      clearTimeout(timer);
+      timer = setTimeout(() => connection.abort(), milliseconds);
+    };
     try {
       const headers = route === "start" ? await quotaHeaders() : {};
       allow(route === "start" ? MS_TO_SEND : SILENT_MS);
@@ -81,7 +87,10 @@ export class Run {
   async stop() {
     if (this.stopping) return;
     this.stopping = true;
-    setTimeout(() => ((this.#abandoned = true), this.#connection?.abort()), MS_TO_STOP);
+    setTimeout(() => {
+      this.#abandoned = true;
+      this.#connection?.abort();
+    }, MS_TO_STOP);
     for (let tries = 0; tries < 60; tries++) {
       const told = await post("stop", this.owner, { keepalive: true }).then(() => true, (error) => error instanceof Refusal);
       if (told) return;

@@ -107,7 +107,10 @@ async function follow(chat, run, action, onTaken) {
       const first = !savedAt;
       if (!chat.nodes.length) remember("sessionStorage", "unsent", null);
       if (changes) take(chat, run.view);
-      if (first) onTaken?.(), noteRuns();
+      if (first) {
+        onTaken?.();
+        noteRuns();
+      }
       if (Date.now() - savedAt > SAVE_EVERY_MS) {
         savedAt = Date.now();
         if (!run.view.done) (first ? save : sync)(chat);
@@ -116,7 +119,10 @@ async function follow(chat, run, action, onTaken) {
     show(chat, run);
   };
   running.set(chat.id, { chat, run, writes, changes });
-  if (action && writes && chat === session.chat) notify(), emit("writing");
+  if (action && writes && chat === session.chat) {
+    notify();
+    emit("writing");
+  }
   show(chat, run);
   if (new Blob([toJson(asked ?? "")]).size > session.about.limits.body - 4096) {
     failure = "This chat or message is too large to send. Export the chat, and start a new one.";
@@ -124,8 +130,14 @@ async function follow(chat, run, action, onTaken) {
     await run.follow(asked, onChange).catch((error) => (failure = error.message));
   }
   const taken = Boolean(run.view?.nodes);
-  if (run.view?.settings) (chat.settings = run.view.settings), emit("settings");
-  if (taken && changes) await sync(chat), store.announce(chat.id);
+  if (run.view?.settings) {
+    chat.settings = run.view.settings;
+    emit("settings");
+  }
+  if (taken && changes) {
+    await sync(chat);
+    store.announce(chat.id);
+  }
   if (taken && writes && run.view.done) run.forget();
   running.delete(chat.id);
   noteRuns();
@@ -167,8 +179,14 @@ function show(chat, run) {
   $("#connection").textContent = !running.has(chat.id) ? "" : run.connected ? waiting : "The connection was lost. Reconnecting…";
   if (view?.nodes) {
     const first = classList.contains("stale") || session.history !== view.history;
-    if (session.history !== view.history) (session.history = view.history), redraw("history");
-    if (session.sides !== view.sides) (session.sides = view.sides), redraw("sides");
+    if (session.history !== view.history) {
+      session.history = view.history;
+      redraw("history");
+    }
+    if (session.sides !== view.sides) {
+      session.sides = view.sides;
+      redraw("sides");
+    }
     classList.remove("stale");
     if (first) emit("changed");
   }
@@ -179,7 +197,10 @@ function show(chat, run) {
 
 export function stop(id = session.chat.id) {
   const { chat, run, writes } = running.get(id) ?? {};
-  if (writes) run.stop(), show(chat, run);
+  if (writes) {
+    run.stop();
+    show(chat, run);
+  }
 }
 
 /** Answers a call that asks first. */
@@ -191,7 +212,10 @@ export async function decide(approval, allowed) {
 async function letGo(id) {
   stop(id);
   if (running.has(id)) deleted.add(running.get(id).chat);
-  if (id === session.chat.id) deleted.add(session.chat), await open(null);
+  if (id === session.chat.id) {
+    deleted.add(session.chat);
+    await open(null);
+  }
 }
 
 export async function remove(id) {
@@ -203,7 +227,10 @@ export async function remove(id) {
 /** It can only be merged with a chat of its own version. */
 export async function upgrade(chat) {
   store.noteSaved(chat);
-  if (chat.version !== session.about.blank.version) Object.assign(chat, ...(await current([chat]))), await sync(chat);
+  if (chat.version !== session.about.blank.version) {
+    Object.assign(chat, ...(await current([chat])));
+    await sync(chat);
+  }
   return chat;
 }
 
@@ -244,7 +271,10 @@ export async function connect(redrawPart) {
   redraw = redrawPart;
   session.chat = blank({});
   // Leaving frees the model at once. IndexedDB doesn't finish a write while the page unloads, and sessionStorage does.
-  addEventListener("pagehide", () => (noteRuns(), running.forEach(({ chat }) => stop(chat.id))));
+  addEventListener("pagehide", () => {
+    noteRuns();
+    running.forEach(({ chat }) => stop(chat.id));
+  });
   store.onChange((id) => id === session.chat.id && sync(session.chat));
   // A frozen tab hears nothing.
   for (const name of ["visibilitychange", "resume"]) document.addEventListener(name, () => document.hidden || sync(session.chat));
@@ -253,7 +283,13 @@ export async function connect(redrawPart) {
     if (!chat) continue;
     take(chat, noted.view);
     await save(chat);
-    await new Promise((begun) => inTurn(chat, () => (begun(), follow(chat, new Run(noted.owner)))));
+    await new Promise((begun) => inTurn(chat, () => {
+      begun();
+      return follow(chat, new Run(noted.owner));
+    }));
   }
-  await open(recall("sessionStorage", "open")).catch((error) => (notify(error.message), open(null)));
+  await open(recall("sessionStorage", "open")).catch((error) => {
+    notify(error.message);
+    return open(null);
+  });
 }

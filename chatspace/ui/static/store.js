@@ -17,7 +17,10 @@ export function opener(name, create) {
       const request = indexedDB.open(name, 1);
       request.onupgradeneeded = () => create(request.result);
       request.onsuccess = () => {
-        request.result.onclose = request.result.onversionchange = () => (request.result.close(), (opening = null));
+        request.result.onclose = request.result.onversionchange = () => {
+          request.result.close();
+          opening = null;
+        };
         resolve(request.result);
       };
       request.onerror = () => reject(request.error);
