@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from chatspace.chats.records import ChatRecord, Node, new_id
 from chatspace.chats.votes import Choice
 from chatspace.engines import Reply, Text
+from chatspace.tools.loop import TurnReply
 
 STRIDE = 8
 """Text is shown in steps of this many characters. A cut at the end of a token would mark the slower model."""
@@ -14,6 +15,12 @@ SLOWEST = 30
 """Characters a second."""
 SECONDS_TO_MEASURE = 0.3
 RESULTS = {"a": ("won", "lost"), "b": ("lost", "won"), "tie": ("tie", "tie"), "neither": ("neither", "neither")}
+
+
+def words_of(reply: Reply) -> str:
+    """Its answer, after any words before its calls of tools, so that what is shown only grows."""
+    rounds = reply.rounds if isinstance(reply, TurnReply) else ()
+    return "\n\n".join(filter(None, [*(one.message.text for one in rounds), reply.answer]))
 
 
 @dataclass
@@ -27,7 +34,7 @@ class _Speed:
 
     def note(self, reply: Reply, now: float) -> None:
         if not self.ended and now - self.first_time > SECONDS_TO_MEASURE:
-            self.per_second = (len(reply.answer) - self.first_length) / (now - self.first_time)
+            self.per_second = (len(words_of(reply)) - self.first_length) / (now - self.first_time)
         self.ended = reply.finish_reason is not None
 
 
@@ -39,15 +46,16 @@ class Lockstep:
         self._speeds: dict[int, _Speed] = {}
 
     def texts(self, replies: Sequence[Reply], now: float) -> list[str]:
+        texts = list(map(words_of, replies))
         for side, reply in enumerate(replies):
-            if reply.answer:
-                self._speeds.setdefault(side, _Speed(now, len(reply.answer))).note(reply, now)
-        written = min((len(reply.answer) for reply in replies if not reply.finish_reason), default=math.inf)
+            if texts[side]:
+                self._speeds.setdefault(side, _Speed(now, len(texts[side]))).note(reply, now)
+        written = min((len(words_of(reply)) for reply in replies if not reply.finish_reason), default=math.inf)
         speed = max(min((speed.per_second for speed in self._speeds.values()), default=0), SLOWEST)
         allowed = self._length + speed * max(now - self._time, 1e-9)
-        longest = max(len(reply.answer) for reply in replies) + STRIDE
+        longest = max(map(len, texts)) + STRIDE
         self._length, self._time = max(self._length, min(allowed, written, longest)), now
-        return [reply.answer[: int(self._length) // STRIDE * STRIDE] for reply in replies]
+        return [text[: int(self._length) // STRIDE * STRIDE] for text in texts]
 
 
 def mask(node: Node) -> Node:

@@ -181,7 +181,7 @@ class Handlers:
                 all_shown = True
                 if progress.masks:
                     blind.show(progress.masks, texts := lockstep.texts(replies, time.monotonic()))
-                    all_shown = texts == [reply.answer for reply in replies]
+                    all_shown = texts == list(map(blind.words_of, replies))
                 if (streams.over and all_shown) or streams.error or run.cancelled:
                     break
                 run.publish()
@@ -201,8 +201,9 @@ class Handlers:
             is_pair = len(replies) == 2 and all(reply.ended in ("stop", "length") for reply in replies)
             if self.ballots and is_pair and (progress.masks or self._service.settings.feedback):
                 self.ballots.add(chat.compared, replies, jobs, progress.visitor.address, blind=bool(progress.masks))
-            for mask, reply in zip(progress.masks, replies, strict=False):
-                mask.ended = reply.ended
+            for mask, writing in zip(progress.masks, progress.writing, strict=False):
+                blind.show([mask], [blind.words_of(writing.reply)])  # Stop may have come before all of it was shown
+                mask.ended = writing.node.ended
             if progress.masks and not is_pair:
                 blind.reveal(chat, replies)
                 questions = [node for node in progress.changed if node.role == "user"]
