@@ -120,6 +120,10 @@ class Service:
         if not self.takes_pictures:
             raise InvalidRequest(self.engine.why_no_pictures, "messages")
 
+    def why_no_pictures(self, engine: Engine) -> str:
+        """Of several models, it says which."""
+        return f"{engine.model}: {engine.why_no_pictures}" if self.models.several else engine.why_no_pictures
+
     @property
     def open_replies(self) -> int:
         return len(self._open)
@@ -191,7 +195,8 @@ class Service:
         if not (chat := as_conversation(prompt)):
             asked["completion" if isinstance(prompt, str) else "token_ids"] = "prompt"
         else:
-            engine.check_pictures(chat)
+            if chat.images and "images" not in engine.supports:
+                raise InvalidRequest(self.why_no_pictures(engine), "messages")
             if chat.begun:
                 asked["continue"] = "messages"
             if chat.tool_choice and "response_format" not in engine.supports:

@@ -53,9 +53,7 @@ def about(service: Service, look: Look, presets: Presets, controls: list[str], c
         "envelope": export([]),
         "attach": f"Attach {'a picture, ' if service.takes_pictures else ''}a text file or a document",
         "searched": PARTS.SEARCHED,
-        "why_no_pictures": engine.why_no_pictures
-        if engine and _cannot_see(service, names[""], choices.mode(chosen))
-        else None,
+        "why_no_pictures": why_no_pictures(service, chosen) if engine else None,
         "limits": {
             "upload": limits.UPLOAD_BYTES,
             "picture": PICTURE_BYTES,
@@ -72,9 +70,15 @@ def title_of(service: Service) -> str:
     return "Which reply is better?" if service.settings.arena else short_name(service.default)
 
 
-def _cannot_see(service: Service, name: str, mode: str) -> bool:
-    engine = service.models.known(name)
-    return not service.takes_pictures if mode == "Arena" else bool(engine and "images" not in engine.supports)
+def why_no_pictures(service: Service, chosen: Values) -> str | None:
+    """For the page to refuse one before it is uploaded."""
+    choices = Choices(service)
+    if choices.mode(chosen) == "Arena":
+        return None if service.takes_pictures else service.engine.why_no_pictures
+    for engine in map(service.models.known, choices.picked(chosen)):
+        if engine and "images" not in engine.supports:
+            return service.why_no_pictures(engine)
+    return None
 
 
 def _welcome(service: Service, look: Look, name: str, mode: str, presets: Presets) -> str:

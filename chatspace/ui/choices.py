@@ -1,11 +1,12 @@
 """Which mode, models and settings a chat's choices come to on this server."""
 
+import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from chatspace.chats.records import ChatRecord
-from chatspace.engines import InvalidRequest
+from chatspace.engines import Engine, InvalidRequest
 from chatspace.service import Service
 from chatspace.settings import Settings
 from chatspace.ui.actions import ASKING, Action
@@ -49,15 +50,35 @@ class Choices:
             return [self.model(chat.settings | chat.node(action.node).settings)]
         if action.do not in ASKING or (action.do == "edit" and chat.node(action.node).role != "user"):
             return []
-        mode = self.mode(chat.settings)
-        if mode == "Arena":
-            asked = chat.path(chat.head if action.do == "send" else action.node)
-            return self._two_at_random(must_see=bool(action.pictures) or any(node.pictures for node in asked))
-        return [self.model(chat.settings, side) for side in (SIDES if mode == "Compare" else SIDES[:1])]
-
-    def _two_at_random(self, must_see: bool) -> list[str]:
-        engines = {name: self._service.models.known(name) for name in self._service.names}
-        able = [name for name, engine in engines.items() if not (must_see and engine) or "images" in engine.supports]
-        if len(able) < 2:
+        if self.mode(chat.settings) != "Arena":
+            return self.picked(chat.settings)
+        if len(able := self._able(chat, action)) < 2:
             raise InvalidRequest("Fewer than two of the arena's models can see pictures.")
         return random.SystemRandom().sample(able, 2)
+
+    def picked(self, chosen: Mapping[str, Any]) -> list[str]:
+        """The models that answer a message outside the arena."""
+        return [self.model(chosen, side) for side in (SIDES if self.mode(chosen) == "Compare" else SIDES[:1])]
+
+    def is_blind(self, chat: ChatRecord, writers: Sequence[str]) -> bool:
+        return len(writers) == 2 and self.mode(chat.settings) == "Arena"
+
+    def must_draw_again(self, chat: ChatRecord, action: Action, writers: Sequence[str]) -> bool:
+        """Whether a model can see is known only once it has loaded."""
+        return self.is_blind(chat, writers) and not set(writers) <= set(self._able(chat, action))
+
+    def _able(self, chat: ChatRecord, action: Action) -> list[str]:
+        """The models that can answer, or may turn out to."""
+        asked = chat.path(chat.head if action.do == "send" else action.node)
+        must_see = bool(action.pictures) or any(node.pictures for node in asked)
+        engines = {name: self._service.models.known(name) for name in self._service.names}
+        return [name for name, engine in engines.items() if not (must_see and engine) or "images" in engine.supports]
+
+    def readers(self, chat: ChatRecord, writers: Sequence[str]) -> list[Engine]:
+        """For each writer, the engine to whose context files and passages are fitted. The browser sees the outcome, so
+        in the arena that may not depend on the draw: it is the smallest of all."""
+        models = self._service.models
+        if not self.is_blind(chat, writers):
+            return list(map(models.get, writers))
+        known = filter(None, map(models.known, models.names))
+        return [min(known, key=lambda engine: engine.context or math.inf)] * len(writers)

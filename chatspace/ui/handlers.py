@@ -65,8 +65,7 @@ class Handlers:
                 if run.cancelled:
                     return
                 await asyncio.sleep(0.25)
-            writers = self.choices.writers(progress.asked.chat, progress.asked.action)
-            if await self._load(run, writers):
+            if (writers := await self._loaded_writers(run)) is not None:
                 await self._change_and_write(run, writers)
         except PicturesLost as error:
             progress.error, progress.lost = str(error), error.digests
@@ -77,6 +76,14 @@ class Handlers:
             progress.error = f"The server failed with {type(error).__name__}. Its log has more."
         if not progress.writing or not progress.taken:  # nothing would be lost by doing it again
             asyncio.get_running_loop().call_soon(self.runs.forget, progress.asked.key)
+
+    async def _loaded_writers(self, run: Run[Progress]) -> list[str] | None:
+        """`None` if the visitor gives up first."""
+        chat, action = run.state.asked.chat, run.state.asked.action
+        while await self._load(run, writers := self.choices.writers(chat, action)):
+            if not self.choices.must_draw_again(chat, action, writers):
+                return writers
+        return None
 
     async def _load(self, run: Run[Progress], names: Sequence[str]) -> bool:
         """False if the visitor gives up first."""
@@ -111,9 +118,7 @@ class Handlers:
     def _apply(self, progress: Progress, writers: Sequence[str]) -> list[Job]:
         """Change the chat, and say what to ask the models."""
         service, chat, action = self._service, progress.asked.chat, progress.asked.action
-        is_blind = len(writers) == 2 and self.choices.mode(chat.settings) == "Arena"
-        # In the arena, nothing that the browser sees may depend on a side's own model.
-        readers = [service.models.get(None if is_blind else name) for name in writers]
+        is_blind, readers = self.choices.is_blind(chat, writers), self.choices.readers(chat, writers)
 
         def values(chosen: Values, side: str) -> Values:
             if is_blind:
