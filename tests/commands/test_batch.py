@@ -226,6 +226,40 @@ def test_results_of_the_first_release_are_resumed(tmp_path):
     (tmp_path / "out.jsonl").write_bytes(stored)
     assert [result["reply"] for result in run(source, seed=3)[1]] == ["a", "b"]
     assert (tmp_path / "out.jsonl").read_bytes().startswith(stored)
+    for cut in (5, 30, 70):
+        (tmp_path / "out.jsonl").write_bytes(stored + stored[:cut])
+        assert [result["reply"] for result in run(source, seed=3)[1]] == ["a", "b"]
+    source.write_text("say c\nsay b")
+    with pytest.raises(InvalidRequest, match=r"Line 1 .* isn't from these prompts"):
+        run(source, seed=3)
+
+
+def first_releases_batch(folder, name):
+    """A file of prompts, and the lines that the first release wrote for it."""
+    batch = json.loads(Path(__file__).with_name("batches-version-1.json").read_bytes())[name]
+    (folder / name).write_bytes(batch["prompts"].encode())
+    return folder / name, [f"{line}\n".encode() for line in batch["results"]]
+
+
+@pytest.mark.parametrize(
+    "name", ["rows.jsonl", "values.jsonl", "table.csv", "image.csv", "stray-quote.csv", "notes.csv"]
+)
+@pytest.mark.parametrize("missing", [0, 1])
+def test_the_first_releases_results_stand_where_it_found_fault_with_other_rows(tmp_path, name, missing):
+    source, lines = first_releases_batch(tmp_path, name)
+    (out := tmp_path / "out.jsonl").write_bytes(kept := b"".join(lines[: len(lines) - missing]))
+    for _ in range(2):
+        failed, results = run(source)
+        assert out.read_bytes().startswith(kept) and failed == sum("error" in result for result in results)
+        assert [result.get("reply") for result in results] == [json.loads(line).get("reply") for line in lines]
+
+
+def test_the_first_releases_answers_to_a_file_that_it_misread_are_refused_and_left(tmp_path):
+    source, lines = first_releases_batch(tmp_path, "table.txt")
+    (out := tmp_path / "out.jsonl").write_bytes(b"".join(lines))
+    with pytest.raises(InvalidRequest, match="as this release reads them"):
+        run(source)
+    assert out.read_bytes() == b"".join(lines)
 
 
 @pytest.mark.slow

@@ -67,31 +67,57 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
         raise InvalidRequest(f"Can't write {path}: {error.strerror}.") from None
 
 
-def _resume(file: BinaryIO, rows: Sequence[Row], run: str, settings_run: str) -> tuple[int, int]:
-    """How many rows the output already answers from where it stands, and how many of those are errors.
+def _not_from(file: BinaryIO, place: int, other: str) -> InvalidRequest:
+    file.seek(0)
+    number = file.read(place).count(b"\n") + 1
+    return InvalidRequest(f"Line {number} of {file.name} isn't from {other}: pick another output file.")
 
-    Results that don't name their model have a fingerprint of the settings alone, `settings_run`.
-    """
-    done = failed = unchecked = 0
+
+def _resume(file: BinaryIO, rows: Sequence[Row], run: str) -> tuple[int, int]:
+    """How many rows the output already answers from where it stands, and how many of those are errors."""
+    done = failed = 0
     end = file.tell()
     while done < len(rows) and (line := file.readline()):
-        own = settings_run if settings_run.encode() in line[:60] else run
-        expected = _encode(_head(rows[done], own))[:-1] + b", "
+        expected = _encode(_head(rows[done], run))[:-1] + b", "
         whole = line.endswith(b"\n")
         if not (line.startswith(expected) or (not whole and expected.startswith(line))):
             prompts = "these prompts and pictures" if b'"pictures": [' in line else "these prompts"
-            other = prompts if own.encode() in line else "this model and these settings"
-            file.seek(0)
-            number = file.read(end).count(b"\n") + 1
-            raise InvalidRequest(f"Line {number} of {file.name} isn't from {other}: pick another output file.")
+            raise _not_from(file, end, prompts if run.encode() in line else "this model and these settings")
         if whole:
             done, end, failed = done + 1, end + len(line), failed + line.startswith(expected + b'"error"')
-            unchecked += own == settings_run
     if done < len(rows):
         file.truncate(end)  # a last line that a kill cut short
         file.seek(end)
-    if unchecked:
-        log.warning("The first %d results don't tell which files their model had. They are kept.", unchecked)
+    return done, failed
+
+
+def _resume_first_release(file: BinaryIO, rows: Sequence[Row], settings_run: str) -> tuple[int, int]:
+    """`_resume` for its results, whose fingerprint is of the settings alone. It took no pictures, and it found fault
+    with other rows than this release does, so where either has an error, the line number is enough."""
+    start = _encode({"version": 1, "run": settings_run})[:-1]
+    done = failed = 0
+    end = file.tell()
+    while (line := file.readline()).startswith(start) and line.endswith(b"\n"):
+        try:
+            result = json.loads(line)
+        except ValueError:
+            break
+        is_error, row = "error" in result, rows[done] if done < len(rows) else None
+        if row and row.line == result.get("line"):
+            stands = is_error or bool(row.problem) or _encode(row.fields) == _encode(result.get("input"))
+            done += 1
+        else:
+            stands = is_error  # of a line that is now passed over
+        if not stands:
+            raise _not_from(file, end, "these prompts, as this release reads them")
+        end, failed = end + len(line), failed + is_error
+    if done < len(rows) and not line.endswith(b"\n") and start.startswith(line[: len(start)]):
+        file.truncate(end)  # a last line that a kill cut short
+    file.seek(end)
+    if done:
+        log.warning("The first %d results don't tell which files their model had. They are kept.", done)
+    if any(row.picture_files() for row in rows[:done]):
+        log.warning("They were written without their rows' pictures.")
     return done, failed
 
 
@@ -141,7 +167,9 @@ def _settings_digest(settings: ModelSettings, listed: Listed) -> str:
 def _run_model(engine: Engine, settings_run: str, rows: Sequence[Row], file: BinaryIO) -> int:
     """Its results start where `file` stands. Returns the number of bad rows."""
     run = digest(settings_run, engine.fingerprint(), engine.defaults.model_dump_json(), engine.system_prompt)
-    done, failed = _resume(file, rows, run, settings_run)
+    old, old_failed = _resume_first_release(file, rows, settings_run)
+    done, failed = _resume(file, rows[old:], run)
+    done, failed = old + done, old_failed + failed
     if done == len(rows):
         return failed
     columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
