@@ -2,6 +2,7 @@ import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -44,6 +45,12 @@ def test_two_models_get_wilson_intervals_in_a_markdown_table(tmp_path, capsys):
         r"a\|b \<i\> is ahead, by more than chance would explain.",
     ]
     assert "--sighted" in err and "| 15 | 6 |" in printed(capsys, file, "--sighted").out
+
+
+def test_the_first_releases_feedback_has_no_votes_and_takes_new_ones(tmp_path, capsys):
+    (file := tmp_path / "ratings.jsonl").write_bytes(Path(__file__).with_name("ratings-version-1.jsonl").read_bytes())
+    assert printed(capsys, file) == ("There are no votes between two models yet.\n", "")
+    assert "| tuned | 100% |" in printed(capsys, saved(file, vote("a"))).out
 
 
 @pytest.mark.parametrize("choices", ["a" * 9, "a" * 13 + "b" * 7, ["tie"] * 50])

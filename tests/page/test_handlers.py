@@ -171,6 +171,22 @@ def test_a_chat_stored_in_any_format_opens_whole():
     assert export(read_chats(stored(2))) == opened()
 
 
+def test_a_comparison_that_the_first_release_exported_is_still_open_and_goes_on():
+    exported = json.loads(Path(__file__).with_name("compared-version-1.json").read_bytes())
+    [old], [chat] = exported["chats"], read_chats(exported)
+    for before, node in zip(old["nodes"], chat.nodes, strict=True):
+        thought = f"<think>{node.message.reasoning}</think>" if node.message.reasoning else ""
+        same = before.keys() - {"text", "begun", "files"}
+        assert node.model_dump(mode="json", include=same) == {name: before[name] for name in same}
+        assert thought + node.text == before["text"]
+    engine = puppet(template=THINKING)
+    assert "Keep B" in str(views(chat, engine, do="show")[-1]["sides"])
+    views(chat, engine, do="keep", node=chat.compared[1])
+    chat.settings["thinking"] = True
+    assert last_node(views(chat, engine, do="send", text="Again")).text == "Bee"
+    assert "Ferries run late. é" in engine.backend.seen
+
+
 @pytest.mark.parametrize(
     ("fields", "parts", "beginning"),
     [

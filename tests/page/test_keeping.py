@@ -128,6 +128,8 @@ AS_THE_FIRST_RELEASE_LEFT_IT = """(chat) => new Promise((resolve) => {
         request.result.createObjectStore("chats", { keyPath: "id" }).createIndex("listing", ["updated", "title"]);
     request.onsuccess = () => (request.result.transaction("chats", "readwrite").objectStore("chats").put(chat).onsuccess = resolve);
 })"""
+PRESETS_OF_THE_FIRST_RELEASE = """{"version":1,"system":[["Kind",{"system":"Be kind."}]],"sampling":[["Cool",
+{"temperature":0.3,"top_p":0.95,"top_k":0,"min_p":0,"repetition_penalty":1,"max_tokens":1024,"seed":"","stop":""}]]}"""
 
 
 @pytest.mark.parametrize("first", ["open", "import"])
@@ -135,6 +137,7 @@ def test_a_chat_that_the_first_release_left_in_the_browser_opens_whole(visit, se
     tab = visit(f"{server.url}/health", wait=False)
     tab.expected_errors = "status of 404"
     tab.page.evaluate(AS_THE_FIRST_RELEASE_LEFT_IT, stored(1)["chats"][0])
+    tab.page.evaluate("(text) => localStorage.setItem('chatspace.presets', text)", PRESETS_OF_THE_FIRST_RELEASE)
     tab.page.goto(server.url)
     tab.ready().panel("chats")
     tab["#search"].fill("late.")
@@ -144,6 +147,10 @@ def test_a_chat_that_the_first_release_left_in_the_browser_opens_whole(visit, se
     assert json.loads(tab.download("Export all"))["chats"] == opened()["chats"][:1]
     tab.press("Previous version")
     expect(tab["#history details > div"]).to_have_text("hm")
+    tab.panel("settings")
+    tab["[data-kind=sampling] select"].first.select_option("Cool")
+    expect(tab["#temperature input[type=number]"]).to_have_value("0.3")
+    expect(tab["[data-kind=system] select"].first).to_contain_text("Kind")
     tab.send("again")
     assert "Ferries run late." in server.service.engine.backend.seen
 
