@@ -201,8 +201,8 @@ class Service:
                 asked["continue"] = "messages"
             if chat.tool_choice and "response_format" not in engine.supports:
                 asked["tool_choice"] = "tool_choice"
-        for ability in asked.keys() - engine.supports:
-            raise InvalidRequest(f"The {engine.name} engine doesn't support {ability}.", asked[ability])
+        if lacking := sorted(asked.keys() - engine.supports):
+            raise InvalidRequest(f"The {engine.name} engine doesn't support {lacking[0]}.", asked[lacking[0]])
 
     def _admit(self, visitor: Visitor) -> _Open:
         others = [one.visitor for one in self._open]

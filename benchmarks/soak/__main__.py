@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def flags_for(folder: Path) -> list[object]:
     return [*flags, "--documents", folder / "documents", "--arena", "--feedback", folder / "votes.jsonl"]
 
 
-def wear_out(server: servers.Running, visitors: list[Visitor], seconds: float) -> list[float]:
+def wear_out(server: servers.Running, visitors: Sequence[Visitor], seconds: float) -> list[float]:
     """Returns the server's memory in MB, second by second."""
     until, memory = time.monotonic() + seconds, []
     with ThreadPoolExecutor(len(visitors)) as pool:

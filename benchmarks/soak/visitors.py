@@ -175,7 +175,7 @@ class PageVisitor(Visitor):
         if mode == "Arena":
             page.act(self.chat, {"do": "vote", "choice": self.random.choice(["a", "b", "tie"])}, self.name)
         if interrupt != "stop":
-            for reply in map(self.chat.node, self.chat.compared or [self.chat.head]):
+            for reply in map(self.chat.node, self.chat.compared or [str(self.chat.head)]):
                 self._remember(before, action, reply)
 
     def _remember(self, before: ChatRecord, action: dict[str, Any], reply: Node) -> None:

@@ -61,6 +61,13 @@ def dataset_files(repo: str) -> list[Path]:
         raise LoadError(f"Can't fetch the dataset {repo} ({str(error).strip().splitlines()[0]}).") from None
 
 
+def as_line(fields: dict[str, Any]) -> str:
+    line = json.dumps({"version": VERSION, "time": datetime.now(UTC).isoformat(timespec="seconds"), **fields})
+    if len(line) > limits.RATING_BYTES:
+        raise TooLarge(f"This chat is too long to send as feedback: the limit is {limits.RATING_BYTES // 2**20} MB.")
+    return line
+
+
 class Feedback:
     def __init__(self, target: str) -> None:
         self.target = target
@@ -96,12 +103,7 @@ class Feedback:
 
     def save(self, address: str, **fields: Any) -> None:
         """`address` is only counted, and not saved."""
-        record = {"version": VERSION, "time": datetime.now(UTC).isoformat(timespec="seconds"), **fields}
-        line = json.dumps(record)
-        if len(line) > limits.RATING_BYTES:
-            raise TooLarge(
-                f"This chat is too long to send as feedback: the limit is {limits.RATING_BYTES // 2**20} MB."
-            )
+        line = as_line(fields)
         self._count(address, len(line))
         try:
             with self._lock, self._path.open("a+b") as file:

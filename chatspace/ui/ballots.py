@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Literal
 
 from chatspace import limits
-from chatspace.chats.feedback import Feedback, small_copy
+from chatspace.chats.feedback import Feedback, as_line, small_copy
 from chatspace.chats.records import Node, new_id
 from chatspace.chats.votes import Choice, Outcome, Side, Vote, read_votes
 from chatspace.chats.win_rates import Results, results_of
@@ -47,7 +47,7 @@ class Ballots:
         self._lock, self._counting = threading.Lock(), threading.Lock()
 
     def add(self, ids: Sequence[str], replies: list[Node], jobs: Sequence[Job], address: str, blind: bool) -> None:
-        """`ids` are those that the browser knows the replies by."""
+        """`ids` are those that the browser knows the replies by. Raises `TooLarge` if no vote could be saved."""
         chat = as_conversation(jobs[0].prompt)
         assert chat, "a completion has one reply"
         prompt = [
@@ -63,6 +63,8 @@ class Ballots:
             for node, job in zip(replies, jobs, strict=True)
         )
         vote = Vote(pair=new_id(), vote="tie", blind=blind, prompt=[one.with_pictures() for one in prompt], a=a, b=b)
+        for choice in ("a", "b"):
+            as_line(vote.model_copy(update={"vote": choice}).as_feedback())
         hidden = replies if blind else []
         size = len(repr(vote)) + len(repr(hidden)) + limits.BALLOT_BYTES
         with self._lock:

@@ -71,8 +71,10 @@ class Choices:
         """The models that can answer, or may turn out to."""
         asked = chat.path(chat.head if action.do == "send" else action.node)
         must_see = bool(action.pictures) or any(node.pictures for node in asked)
+        if not must_see:
+            return self._service.names
         engines = {name: self._service.models.known(name) for name in self._service.names}
-        return [name for name, engine in engines.items() if not (must_see and engine) or "images" in engine.supports]
+        return [name for name, engine in engines.items() if engine is None or "images" in engine.supports]
 
     def readers(self, chat: ChatRecord, writers: Sequence[str]) -> list[Engine]:
         """For each writer, the engine to whose context files and passages are fitted. The browser sees the outcome, so

@@ -1,4 +1,4 @@
-"""The page's handlers, as plain functions: a chat and an action in, views out."""
+"""The page's handlers, which need no browser: a chat and an action in, views out."""
 
 import asyncio
 import contextlib
@@ -8,14 +8,14 @@ from collections.abc import AsyncGenerator, Sequence
 from functools import partial
 
 from chatspace import limits
-from chatspace.chats.records import Node, Picture
+from chatspace.chats.records import Picture
 from chatspace.engines import ChatspaceError, Image, InvalidRequest, Job, Visitor, digest
 from chatspace.memory_budget import Hold
 from chatspace.runs import Run, Runs
 from chatspace.service import Pace, Service
 from chatspace.streams import Streams
 from chatspace.threads import Lane
-from chatspace.ui import blind
+from chatspace.ui import blind, voting
 from chatspace.ui.actions import ASKING, apply
 from chatspace.ui.attachments import fitted
 from chatspace.ui.ballots import Ballots
@@ -24,7 +24,7 @@ from chatspace.ui.choices import Choices
 from chatspace.ui.drawing import Drawing, View
 from chatspace.ui.picture_store import PicturesLost, PictureStore
 from chatspace.ui.progress import Asked, Decision, Progress
-from chatspace.ui.scoring import Scores, replies_to_score, scored_tokens, scoring_job
+from chatspace.ui.scoring import Scores, scored_tokens
 from chatspace.ui.sources import sources_for
 from chatspace.ui.transcript import Transcript, check_showable
 from chatspace.ui.writing import Writing
@@ -33,7 +33,6 @@ log = logging.getLogger("chatspace")
 
 PACE = Pace(alone=12, shared=24)
 LOADING = "Waiting for a model to load"
-VOTED_BEFORE = "These replies had a vote already, and that one stands."
 
 
 class Handlers:
@@ -43,7 +42,7 @@ class Handlers:
         self.runs = Runs[Progress]()
         self.lane = Lane("page", threads=16, per_address=3)
         self.pictures = PictureStore()
-        self._scores = Scores()
+        self._scores = Scores(service, self.choices)
 
     def find_images(self, browser: str, pictures: Sequence[Picture]) -> dict[str, Image]:
         self._service.check_takes_pictures()
@@ -108,7 +107,10 @@ class Handlers:
                 await self._write(run, jobs)
             finally:
                 if progress.taken:
-                    await self.lane.run(progress.visitor.address, self._settle, progress, jobs)
+                    saves_choices = bool(self._service.settings.feedback)
+                    await self.lane.run(
+                        progress.visitor.address, voting.settle, self.ballots, progress, jobs, saves_choices
+                    )
         try:
             await self._score(run)
         except ChatspaceError as error:  # the chat is shown all the same
@@ -127,10 +129,12 @@ class Handlers:
 
         if service.settings.lock and action.files:
             raise InvalidRequest("This demo doesn't take files.")
+        for file in action.files:  # they were fitted to the default model
+            file.searched = False
         for engine in readers:
             action.files = fitted(action.files, engine)
         known = {node.id for node in chat.nodes}
-        self._vote(progress)
+        voting.vote(self.ballots, progress)
         replies = apply(action, chat, values, readers[0].end_tokens if action.do == "pick" else ())
         check_showable(chat)
         for reply, engine in zip(replies, readers, strict=False):
@@ -149,31 +153,16 @@ class Handlers:
         progress.writing = [Writing(node, job.engine) for node, job in zip(replies, jobs, strict=True)]
         return jobs
 
-    def _vote(self, progress: Progress) -> None:
-        """A vote in the arena, or a choice in Compare, which is made whether or not it can be saved."""
-        chat, action, address = progress.asked.chat, progress.asked.action, progress.visitor.address
-        state = self.ballots.state(list(map(chat.node, chat.compared))) if self.ballots else None
-        if action.do == "vote":
-            if not (self.ballots and action.choice and state in ("blind", "gone")):
-                raise InvalidRequest("There is nothing to vote on here.")
-            ballot = self.ballots.cast(chat.compared, action.choice, address)
-            blind.reveal(chat, ballot.replies, ballot.vote.vote)
-            progress.error = None if ballot.vote.vote == action.choice else VOTED_BEFORE
-        elif action.do == "keep" and self.ballots and state == "sighted" and action.node in chat.compared:
-            try:
-                self.ballots.cast(chat.compared, "a" if action.node == chat.compared[0] else "b", address)
-            except ChatspaceError as error:
-                progress.error = f"Your choice wasn't saved for the demo's owner. {error}"
-
     async def _write(self, run: Run[Progress], jobs: list[Job]) -> None:
         progress, lockstep = run.state, blind.Lockstep()
         with Streams(self._service.turns(jobs, progress.visitor, PACE), run.wake) as streams:
             soon = time.monotonic() + 1
             while not (streams.accepted or streams.error):
-                if len(self._service.names) > 1 and time.monotonic() > soon:  # it had made way for another
-                    progress.status = LOADING
+                if time.monotonic() > soon:
                     if run.cancelled:
-                        raise InvalidRequest("Stopped before the model had loaded.")
+                        raise InvalidRequest("Stopped before the model had begun.")
+                    if len(self._service.names) > 1:  # it had made way for another
+                        progress.status = LOADING
                 await streams.wait(1)
             progress.status = None
             if streams.error and not streams.accepted:
@@ -197,29 +186,15 @@ class Handlers:
         if streams.error:
             raise streams.error
 
-    def _settle(self, progress: Progress, jobs: Sequence[Job]) -> None:
-        """Two whole replies can be voted on. Others can't, and so need no masks."""
-        chat, replies = progress.asked.chat, [writing.node for writing in progress.writing]
-        with progress.lock:
-            for writing in progress.writing:
-                writing.update_node()
-            is_pair = len(replies) == 2 and all(reply.ended in ("stop", "length") for reply in replies)
-            if self.ballots and is_pair and (progress.masks or self._service.settings.feedback):
-                self.ballots.add(chat.compared, replies, jobs, progress.visitor.address, blind=bool(progress.masks))
-            for mask, writing in zip(progress.masks, progress.writing, strict=False):
-                blind.show([mask], [blind.words_of(writing.reply)])  # Stop may have come before all of it was shown
-                mask.ended = writing.node.ended
-            if progress.masks and not is_pair:
-                blind.reveal(chat, replies)
-                questions = [node for node in progress.changed if node.role == "user"]
-                progress.masks, progress.changed = [], [*questions, *map(chat.node, chat.compared)]
-
     async def _score(self, run: Run[Progress]) -> None:
         progress, chat = run.state, run.state.asked.chat
         judge = self.choices.judge(chat.settings)
-        if not (judge and self._service.ready and not run.cancelled and await self._load(run, [judge])):
+        if not judge or not self._service.ready or run.cancelled:
             return
-        wanted = await self.lane.run(progress.visitor.address, self._unscored, progress, judge)
+        if not await self._load(run, [judge]):
+            return
+        find = partial(self.find_images, progress.asked.visitor)
+        wanted = await self.lane.run(progress.visitor.address, self._scores.missing, progress, judge, find)
         if not wanted:
             return
         progress.status = f"Scoring with {judge}"
@@ -234,21 +209,6 @@ class Handlers:
                 self._scores.put(key, progress.scores[node.id])
         if streams.error:
             raise streams.error
-
-    def _unscored(self, progress: Progress, judge: str) -> list[tuple[Node, str, Job]]:
-        """Each with its key. The scores that are known go straight into `progress`."""
-        service, chat, wanted = self._service, progress.asked.chat, []
-        find = partial(self.find_images, progress.asked.visitor)
-        for node in replies_to_score(chat):
-            key = Scores.key(progress.visitor, judge, chat.path(node.id))
-            if known := self._scores.get(key):
-                progress.scores[node.id] = known
-            elif not node.is_blind:
-                values = self.choices.values((node.settings or chat.settings | {"mode": "Chat"}) | {"model": judge})
-                if job := scoring_job(chat, node, service.models.get(judge), values, find, service.with_tools):
-                    service.check(job)
-                    wanted.append((node, key, job))
-        return wanted
 
     async def views(self, run: Run[Progress]) -> AsyncGenerator[View, None]:
         """Only what somebody follows is drawn. The last view has `done` set."""

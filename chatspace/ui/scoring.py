@@ -7,7 +7,10 @@ from collections.abc import Callable, Sequence
 from chatspace import limits
 from chatspace.chats.records import ChatRecord, FindImages, Node, Token, characters_in
 from chatspace.engines import ContextOverflow, Engine, InvalidRequest, Job, Reply, Sampling, Visitor, digest
+from chatspace.service import Service
 from chatspace.ui.chat_settings import ALTERNATIVES, Values, prompt_for
+from chatspace.ui.choices import Choices
+from chatspace.ui.progress import Progress
 from chatspace.ui.tokens import tokens_of
 
 
@@ -51,15 +54,27 @@ def scored_tokens(reply: Reply) -> list[Token]:
 class Scores:
     """The latest ones, so that drawing a chat again needn't run the model. Each is its visitor's alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, service: Service, choices: Choices) -> None:
+        self._service, self._choices = service, choices
         self._kept: OrderedDict[str, list[Token]] = OrderedDict()
 
     @staticmethod
     def key(visitor: Visitor, model: str, path: Sequence[Node]) -> str:
         return digest(visitor, model, path[-1].settings, [(node.id, node.parts) for node in path])
 
-    def get(self, key: str) -> list[Token] | None:
-        return self._kept.get(key)
+    def missing(self, progress: Progress, judge: str, find: FindImages) -> list[tuple[Node, str, Job]]:
+        """Each with its key. The scores that are known go straight into `progress`."""
+        service, chat, wanted = self._service, progress.asked.chat, []
+        for node in replies_to_score(chat):
+            key = self.key(progress.visitor, judge, chat.path(node.id))
+            if known := self._kept.get(key):
+                progress.scores[node.id] = known
+            elif not node.is_blind:
+                values = self._choices.values((node.settings or chat.settings | {"mode": "Chat"}) | {"model": judge})
+                if job := scoring_job(chat, node, service.models.get(judge), values, find, service.with_tools):
+                    service.check(job)
+                    wanted.append((node, key, job))
+        return wanted
 
     def put(self, key: str, tokens: list[Token]) -> None:
         self._kept[key] = tokens

@@ -420,3 +420,30 @@ def test_on_zero_gpu_the_arena_has_tools_and_documents(tmp_path, tool, documents
     check_blind(site.act(chat := ChatRecord(), do="send", text="Ferry to Hydra?"), "maker")
     assert [node.text for node in compared(chat)] == ["It is high"] * 2 and all(map(given_once, callers))
     assert list(map(len, calls)) == [2, 1, 1]
+
+
+def test_a_pair_on_which_no_vote_could_be_saved_shows_its_names(tmp_path, monkeypatch):
+    monkeypatch.setattr("chatspace.limits.RATING_BYTES", 100)
+    view = Site(tmp_path, arena=True).act(chat := ChatRecord(), do="send", text="hi")[-1]
+    assert "too long for a vote" in view["error"] and view["ballot"] is None
+    assert {reply.model for reply in compared(chat)} == {"maker/base", "run/tuned"}
+
+
+def test_a_file_that_is_too_long_for_the_default_model_is_whole_for_one_that_has_room(tmp_path):
+    site = Site(tmp_path, [named("small", Named(""), context=100), named("large", Named(""), context=100_000)])
+    file = Attachment(name="a.txt", text=PASSAGE * 50, searched=True)
+    last(site, chat := ChatRecord(settings={"model": "large"}), do="send", text="hi", files=[file])
+    assert not chat.nodes[0].files[0].searched
+
+
+def test_stop_is_heard_before_a_slow_engine_has_yielded(tmp_path):
+    release = threading.Event()
+
+    class Slow(Engine):
+        def stream(self, prompt, sampling=None, *, visitor=None):
+            release.wait(30)
+            yield "late"
+
+    view = Site(tmp_path, [Slow()]).act(ChatRecord(), stop=True, do="send", text="hi")[-1]
+    release.set()
+    assert "Stopped before" in view["error"]

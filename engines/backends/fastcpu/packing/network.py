@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from safetensors.numpy import save_file
 
-from ..adapters import Product
+from ..adapters import ProductLayout
 from ..kernels.records import TOKENS, Constant, Rows
 from ..program import LAYER_SHIFT, PRODUCTS, Input, Operation, Program, Rope, Unit
 from .reading import Profile
-from .rounding import ROWS_AT_ONCE, Layout, Matrix, arrange
+from .rounding import CHUNK_ROWS, Layout, Matrix, arrange
 
 
 class Precision(NamedTuple):
@@ -26,7 +26,7 @@ class Network:
     def __init__(self, folder: Path, profile: Profile, precision: Precision, takes_adapters: bool = False) -> None:
         self.precision, self.takes_adapters = precision, takes_adapters
         self._layers: dict[str, int] = {}
-        self._products: list[Product] = []
+        self._products: list[ProductLayout] = []
         self.weights = (folder / "weights.bin").open("wb")
         self.used: set[str] = set()
         """The names of the parameters that the description has read."""
@@ -59,7 +59,7 @@ class Network:
         """One that can have adapters. Returns its number."""
         gains = arrange(factors / matrix.input_factors, inputs).float().numpy()
         arrays = inputs.astype(np.int32), gains, matrix.origins.numpy(), matrix.scales.float().numpy(), np.array([size])
-        self._products.append(Product(*map(np.ascontiguousarray, arrays)))
+        self._products.append(ProductLayout(*map(np.ascontiguousarray, arrays)))
         return len(self._products) - 1
 
     def _save_products(self) -> None:
@@ -82,7 +82,7 @@ class Network:
             self._inputs.append(Input(rows, width))
             return
         with (self._folder / f"{rows.buffer}.bin").open("wb") as file:
-            for part in self.read(table).split(ROWS_AT_ONCE):
+            for part in self.read(table).split(CHUNK_ROWS):
                 file.write(part.contiguous().view(torch.uint8).numpy().data)
         self._inputs.append(Input(rows, width, str(table.dtype).removeprefix("torch."), scale))
 

@@ -16,7 +16,7 @@ from transformers.masking_utils import eager_mask
 
 from ....sources.checkpoints import explained, model_class
 from ....sources.source import Source
-from .rounding import ROWS_AT_ONCE, balance
+from .rounding import CHUNK_ROWS, balance
 
 WATCHED = "chatspace_watched"
 ROUNDING_VARIANCE = 1.3e-4
@@ -51,12 +51,12 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Any, weight: Any, on_gradient: Callable[[Any], None]) -> Any:
         context.weight, context.on_gradient = weight, on_gradient
-        return torch.cat([x @ rows.float().T for rows in weight.split(ROWS_AT_ONCE)], -1)
+        return torch.cat([x @ rows.float().T for rows in weight.split(CHUNK_ROWS)], -1)
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:
         context.on_gradient(gradient)
-        pairs = zip(gradient.split(ROWS_AT_ONCE, -1), context.weight.split(ROWS_AT_ONCE), strict=True)
+        pairs = zip(gradient.split(CHUNK_ROWS, -1), context.weight.split(CHUNK_ROWS), strict=True)
         return sum(columns @ rows.float() for columns, rows in pairs), None, None
 
 
@@ -92,7 +92,7 @@ class Profile(torch.overrides.TorchFunctionMode):
 
         def add_cost(gradient: Any) -> None:
             factors = balance(weight, self.activity(weight))
-            weight_squares = torch.cat([(part * factors).square().sum(1) for part in weight.split(ROWS_AT_ONCE)])
+            weight_squares = torch.cat([(part * factors).square().sum(1) for part in weight.split(CHUNK_ROWS)])
             cost = (rows / factors).square().sum(1) @ gradient.flatten(0, -2).square() @ weight_squares
             self.costs[name] += float(cost) * ROUNDING_VARIANCE / 2 / weight.shape[1]
 
