@@ -14,6 +14,7 @@ from chatspace.chats.importing import read_chats
 from chatspace.chats.records import Attachment, ChatRecord, export
 from chatspace.documents import folder as folder_module
 from chatspace.documents.passages import Passage, fitting, split
+from chatspace.tokens import shortened
 from chatspace.ui.attachments import read_attachment
 from tests.fakes import Named, picture_file, puppet
 from tests.page.test_handlers import pdf, views
@@ -194,4 +195,6 @@ def test_a_long_text_is_split_in_stretches_with_no_sentence_cut(unit):
 
 
 def test_no_passage_fits_where_the_question_leaves_no_room():
-    assert fitting(Named("no tokenizer"), [Passage("file", "a")], -5) == []
+    engine = Named("no tokenizer")
+    assert fitting(engine, [Passage("file", "A ferry.")], -5) == []
+    assert shortened(engine, "a", -5) == "a"  # it counts as no tokens
