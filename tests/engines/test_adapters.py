@@ -10,7 +10,14 @@ from engines.sources import adapters
 from tests.fakes import user
 from tests.tiny_models import ONLY_ASCII, byte_tokenizer, greedy_text, logits_of, tiny_model, tiny_multimodal
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("packs_here")]
+
+
+@pytest.fixture(autouse=True)
+def merges_here(monkeypatch, request):
+    """A new process takes seconds to import torch, so only the test that fetches from the Hub starts one."""
+    if "hub" not in request.fixturenames:
+        monkeypatch.setattr(adapters, "run_in_subprocess", lambda _, *args, doing: adapters.merge(*args))
 
 
 def fine_tune(tmp_path, base_name, **lora):

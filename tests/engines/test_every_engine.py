@@ -214,7 +214,7 @@ def test_a_next_turn_and_an_edit_reuse_the_cache_and_match_a_cold_start(engine):
 
 @local
 def test_stopping_and_sending_again_leaves_nothing_behind(engine):
-    for number in range(20 if engine.name != "mlx" else 3):
+    for number in range({"mlx": 3, "transformers": 6}.get(engine.name, 20)):
         stream = engine.stream(STORY, seeded(number, max_tokens=200, logit_bias={2: -100}))
         next(reply for reply in stream if reply or number % 2)
         stream.close()

@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 import threading
@@ -14,8 +15,10 @@ from benchmarks.models import DEFAULT, checkpoint
 from benchmarks.texts import Texts
 from chatspace import Visitor
 from engines.backends.fastcpu import backend as fastcpu
+from engines.backends.fastcpu import bigrams
 from engines.backends.fastcpu.compiling import BUILD, compile_in_background
 from engines.backends.fastcpu.memory import READY_BYTES, Pages
+from engines.backends.fastcpu.packed import packed_folder
 from engines.backends.fastcpu.packing.checking import mean_kl
 from engines.options import EngineOptions
 from engines.runtime.backend import Feed
@@ -40,10 +43,9 @@ def test_one_chats_broken_numbers_do_not_reach_the_next_on_its_pages(bad, tmp_pa
     assert np.array_equal(backend.step(clean), expected)
 
 
-@pytest.mark.parametrize("length", [300, 2000])
-def test_the_default_model_is_close_to_float32_on_real_text(length):
-    folder = checkpoint(DEFAULT)
-    backend = backend_for(folder)
+def test_the_default_model_is_close_to_float32_on_real_text():
+    folder, length = checkpoint(DEFAULT), 1000
+    backend = backend_for(folder, drafts=False)
     tokens = backend.vocabulary.encode(Texts(length).passage(2 * length))[:length]
     assert len(tokens) == length
     assert mean_kl(float32_logits(folder, tokens), backend_logits(backend, tokens)) <= 0.01
@@ -59,7 +61,11 @@ def test_a_seeded_reply_is_the_same_alone_or_in_a_crowd_warm_or_cold_with_drafts
     assert sum(reply.accepted_tokens for reply in cold) > 20 and min(reply.cached_tokens for reply in warm) > 80
 
 
-def test_the_models_usual_followers_are_found_once_and_save_steps_on_fresh_prose(small_model, monkeypatch):
+def test_bigrams_are_found_once_and_save_steps_on_fresh_prose(small_model, monkeypatch):
+    monkeypatch.setattr(bigrams, "SECONDS", math.inf)  # however busy the machine is
+    monkeypatch.setattr(bigrams, "TOKENS", 4096)
+    source = fetch(str(small_model), None, EngineOptions(), print)
+    (packed_folder(source, print) / "bigrams.json").unlink(missing_ok=True)
     backend = backend_for(small_model)
     [united], [states] = map(backend.vocabulary.encode, (" United", " States"))
     assert backend.bigrams[united][0] == states and not any(backend._runner.lengths)

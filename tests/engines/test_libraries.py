@@ -1,6 +1,7 @@
 """transformers, MLX and llama.cpp on model families that differ in their caches."""
 
 import gc
+import json
 import os
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from engines.options import EngineOptions
 from engines.runtime.backend import Feed
 from engines.sources.hub import fetch
 from tests.fakes import assistant, system, user
-from tests.tiny_models import ONLY_ASCII, greedy_text, tiny_model, tiny_multimodal
+from tests.tiny_models import ONLY_ASCII, greedy_text, logits_of, tiny_model, tiny_multimodal
 
 pytestmark = pytest.mark.slow
 
@@ -127,14 +128,22 @@ def test_gptq_says_how_to_get_a_checkpoint(small_model):
 
 
 @pytest.mark.timeout(1800)  # gptqmodel compiles its kernels the first time
-def test_a_gptq_checkpoint_chats(small_model, tmp_path):
+def test_a_gptq_checkpoint_writes_and_agrees_with_its_original(tmp_path):
     """In an environment of its own, which `make test` sets up, since gptqmodel pins other versions."""
-    command = [f"{sys.prefix}-gptq/bin/python", "-m", "tests.engines.gptq_chat", small_model, tmp_path]
+    model, tokens = tiny_model(tmp_path / "model", intermediate_size=256), list(range(30, 71))
+    command = [
+        f"{sys.prefix}-gptq/bin/python",
+        "-m",
+        "tests.engines.gptq_chat",
+        tmp_path / "model",
+        tmp_path,
+        str(tokens),
+    ]
     env = os.environ | {"OMP_NUM_THREADS": "1"}  # quantising is many tiny operations, which threads only slow down
-    assert (
-        "gptq.int4" in (output := subprocess.check_output(command, text=True, env=env).splitlines()[-1])
-        and "Paris" in output
-    )
+    precision, written, scores = json.loads(subprocess.check_output(command, text=True, env=env).splitlines()[-1])
+    expected = torch.tensor(logits_of(model, tokens)).log_softmax(1)[range(40), tokens[1:]]
+    assert "gptq.int4" in precision and written
+    assert torch.corrcoef(torch.stack([expected, torch.tensor(scores)]))[0, 1] > 0.8
 
 
 def test_a_repos_own_code_runs_only_when_asked(tmp_path):

@@ -328,6 +328,7 @@ def test_a_dropped_connection_stops_the_model(server, stream):
     assert until(lambda: idle(server), 10)
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_holds_no_slot(server):
     with raw_request(server, stream=True, messages=[user("say " + "x" * 3000)], logprobs=True, top_logprobs=20, n=8):
         until(lambda: server.service.open_replies)
