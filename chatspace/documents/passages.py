@@ -9,7 +9,7 @@ from chatspace.tokens import shortened, tokens_in
 
 PASSAGE_BYTES, OVERLAP_BYTES = 900, 120
 """Bytes, since a Chinese character takes three and says about as much as three letters."""
-WINDOW_CHARACTERS = 20_000
+WINDOW_BYTES = 16 * PASSAGE_BYTES
 INTRODUCTION = "These passages from documents may help to answer the message that follows them."
 
 
@@ -31,15 +31,16 @@ def split(file: str, text: str, page: int | None = None) -> list[Passage]:
     data = text.encode(errors="replace")
     share = len(text) / len(data) if data else 1
     splitter = TextSplitter(int(PASSAGE_BYTES * share), int(OVERLAP_BYTES * share))
-    return [Passage(file, piece, page) for window in _windows(data.decode()) for piece in splitter.chunks(window)]
+    windows = _windows(data.decode(), int(WINDOW_BYTES * share))
+    return [Passage(file, piece, page) for window in windows for piece in splitter.chunks(window)]
 
 
-def _windows(text: str) -> Iterator[str]:
+def _windows(text: str, size: int) -> Iterator[str]:
     """The splitter takes time by the square of a line's length, so it gets a stretch at a time."""
     start = 0
-    while len(text) - start > WINDOW_CHARACTERS:
-        end = start + WINDOW_CHARACTERS
-        breaks = (text.rfind(mark, start + WINDOW_CHARACTERS // 2, end) for mark in ("\n\n", "\n", ". ", "。", " "))
+    while len(text) - start > size:
+        end = start + size
+        breaks = (text.rfind(mark, start + size // 2, end) for mark in ("\n\n", "\n", ". ", "。", " "))
         end = next((at + 1 for at in breaks if at >= 0), end)
         yield text[start:end]
         start = end
