@@ -18,6 +18,7 @@ def assert_serves(command, folder, env):
     with running([*command, "--model", SMALL, "--port", "{port}"], env, cwd=folder) as server:
         asked = {"messages": [user("What is the capital of France?")], "temperature": 0}
         assert "Paris" in httpx2.post(f"{server.url}/v1/chat/completions", json=asked, timeout=60).text
+        assert "FastAPIDeprecationWarning" not in server.log()
         config = httpx2.get(f"{server.url}/config").text
         script = config[config.index("chatspace/static-") :].partition("'")[0]
         assert httpx2.get(f"{server.url}/{script}").is_success

@@ -33,8 +33,7 @@ def build_api(service: Service) -> FastAPI:
     api = FastAPI(
         title="chatspace",
         openapi_url=None if service.settings.lock else "/v1/openapi.json",
-        docs_url=None,
-        redoc_url=None,
+        docs=None,
         exception_handlers=HANDLERS,
     )
 

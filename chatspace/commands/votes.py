@@ -60,7 +60,7 @@ def _export(votes: Sequence[Vote], target: Path) -> None:
         target.write_text(lines, encoding="utf-8", errors="replace")
     except OSError as error:
         raise InvalidRequest(f"Can't write {target}: {error.strerror}.") from None
-    note(f"Wrote {len(rows):,} rows to {target}.")
+    note(f"Rows written to {target}: {len(rows):,}.")
     if left_out := len(votes) - len(rows):
         note(f"Votes left out: {left_out:,}. They have no winner, two equal replies, two system prompts, or a picture.")
 

@@ -77,7 +77,7 @@ class Documents:
             (draft / READ).write_text(json.dumps(entries))
 
         self._index = Index.load(passages, cached_folder(cache, digest(entries), index))
-        log.info("Documents: %s passages from %s files", f"{len(passages):,}", f"{len(files) - len(self.skipped):,}")
+        log.info("Documents read: %s. Passages: %s.", f"{len(files) - len(self.skipped):,}", f"{len(passages):,}")
 
     def search(self, message: str, most: int = limits.PASSAGES) -> list[Passage]:
         """The best first, or none if nothing matches."""

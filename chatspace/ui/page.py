@@ -6,12 +6,14 @@ nothing that Gradio notices, and never reloads the page.
 
 import contextlib
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
 import gradio as gr
 from fastapi import FastAPI
+from fastapi.exceptions import FastAPIDeprecationWarning
 
 from chatspace.chats.feedback import Feedback
 from chatspace.chats.votes import DEFAULT_FILE
@@ -33,6 +35,8 @@ from chatspace.ui.presets import read_presets
 from chatspace.ui.routes import STATIC_PATH, build_routes
 
 log = logging.getLogger("chatspace")
+# The owner can do nothing about how Gradio calls FastAPI.
+warnings.filterwarnings("ignore", category=FastAPIDeprecationWarning, module=r"gradio\.")
 
 ELSEWHERE = "This page can't be served without its App: use app.launch(), or app.mount(fastapi_app, path)."
 
@@ -73,7 +77,9 @@ class Page:
         if settings.arena and not settings.feedback and on_a_space():
             raise InvalidRequest("A Space's disk is wiped, and the arena's votes with it: give --feedback a dataset.")
         if settings.arena and len(service.names) > 2 and not can_rank():
-            log.warning("Votes will be saved, but the page can't show their results. %s", NEEDS_LIBRARY)
+            log.warning(
+                "Votes will be saved, but the page can show their results only for two models. %s", NEEDS_LIBRARY
+            )
         self._feedback = Feedback(settings.feedback or DEFAULT_FILE) if settings.feedback or settings.arena else None
         self.handlers = Handlers(service, Ballots(self._feedback) if self._feedback else None)
         defaults = default_values(settings.sampling_defaults(), settings.system_prompt) | {"mode": modes(settings)[0]}
@@ -86,8 +92,8 @@ class Page:
             self._wire()
             gr.api(chat_function(service, lambda session: self._queue.lags(session)), api_name="chat")
         controls = list(self._layout.controls)
-        facts = partial(about, service, look, presets, controls)
-        self.routes = build_routes(service, self.handlers, self._feedback if settings.feedback else None, facts)
+        describe = partial(about, service, look, presets, controls)
+        self.routes = build_routes(service, self.handlers, self._feedback if settings.feedback else None, describe)
 
     def _wire(self) -> None:
         """The script triggers an event on the bridge, and the components then take what it holds for them."""

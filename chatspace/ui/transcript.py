@@ -38,7 +38,7 @@ ENDINGS = {
     "edited": "Edited.",
     None: "Cut off before it was finished.",
 }
-VOTES: dict[str | None, str] = {"won": "Your vote", "tie": "A tie", "neither": "Neither was good"}
+VOTES: dict[str | None, str] = {"won": "Your vote", "tie": "Tie", "neither": "Neither was good"}
 EMPTY = "The model ended its turn without an answer."
 CONTEXT_FULL = "Cut off: the model's context is full."
 OUT_OF_THINKING = "It reached the length limit while still thinking, so there is no answer yet."

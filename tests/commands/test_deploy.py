@@ -228,7 +228,9 @@ def test_tools_documents_and_the_look_are_shipped_and_a_removed_document_goes(hu
     named = [*json.loads(variables["CHATSPACE_TOOLS"]), variables["CHATSPACE_LOGO"], variables["CHATSPACE_CSS"]]
     assert [space.files[name] for name in [*named, "map.svg"]] == [b"mine.py", b"logo.svg", b"a.css", b"map.svg"]
     assert {name for name in space.files if name.startswith(folder)} == {f"{folder}/a.txt", f"{folder}/old/b.txt"}
-    assert "Visitors can read the 2 files in notes" in caplog.text and list(space.secrets) == ["CHATSPACE_MCP"]
+    assert "Visitors can read every file in notes (2 in all)" in caplog.text and list(space.secrets) == [
+        "CHATSPACE_MCP"
+    ]
     Path("notes/old/b.txt").unlink()
     run("--documents", "notes")
     assert f"{folder}/old/b.txt" not in space.files and not space.secrets

@@ -92,7 +92,7 @@ def test_trl_takes_the_export(tmp_path, capsys):
     source = saved(tmp_path / "votes.jsonl", vote("a"), vote("b"), vote("tie"))
     out = tmp_path / "rows.jsonl"
     for _ in range(2):
-        assert "Wrote 2 rows" in printed(capsys, source, "--export", out).err
+        assert f"written to {out}: 2." in printed(capsys, source, "--export", out).err
     rows = datasets.load_dataset("json", data_files=str(out), cache_dir=tmp_path)["train"]
     assert rows.column_names == ["prompt", "chosen", "rejected"] and all(map(data_utils.is_conversational, rows))
     texts = [data_utils.apply_chat_template(row, byte_tokenizer()) for row in rows]

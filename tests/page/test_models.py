@@ -55,7 +55,7 @@ def test_a_vote_shows_the_names_in_every_tab_and_is_counted_once(visit, tmp_path
         other = visit(server.url, beside=tab)
         other.panel("chats")
         other.press("Which of you is it?")
-        expect(other.button("A tie")).to_be_visible()
+        expect(other.button("Tie")).to_be_visible()
 
         tab.expected_errors = "ERR_FAILED"
         tab.page.route("**/start", lambda route: (route.fetch(), route.abort()), times=1)  # its answer is lost

@@ -190,7 +190,7 @@ def plan_space(
             if not files:
                 raise InvalidRequest(f"{value} holds no documents to send to the Space.")
             plan.own_files |= {f"{DOCUMENTS}/{file}": path for file, path in files.items()}
-            plan.notes.append(f"Visitors can read the {len(files):,} files in {value}: {READABLE}")
+            plan.notes.append(f"Visitors can read every file in {value} ({len(files):,} in all): {READABLE}")
             value = DOCUMENTS
         if name == "tools":
             files = _included_files([typed_path(file) for file in value])
