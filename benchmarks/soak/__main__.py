@@ -63,8 +63,8 @@ def main(minutes: str = "20") -> None:
         print(f"{done.total()} actions: {dict(done)}\nMB in each fifth:", *map(round, fifths), flush=True)
         assert len(read_votes(f"{folder}/votes.jsonl").votes) >= done["vote"], "votes are missing"
         seeded = [one for visitor in visitors for one in visitor.seeded]
-        for reply, again in seeded:
-            assert (alone := again()) == reply, f"{reply!r} is {alone!r} when served alone"
+        changed = [(reply, alone) for reply, again in seeded if (alone := again()) != reply]
+        assert not changed, f"{len(changed)} of {len(seeded)} replies differ when served alone: {changed[:10]}"
         print(f"All {len(seeded)} seeded replies equal the same request served alone.")
         assert fifths[4] < 1.05 * fifths[2], "memory is still growing"
 

@@ -176,7 +176,8 @@ class PageVisitor(Visitor):
             page.act(self.chat, {"do": "vote", "choice": self.random.choice(["a", "b", "tie"])}, self.name)
         if interrupt != "stop":
             for reply in map(self.chat.node, self.chat.compared or [str(self.chat.head)]):
-                self._remember(before, action, reply)
+                if mode != "Arena" or reply.model != CALLER:  # its passages were cut to another model's context
+                    self._remember(before, action, reply)
 
     def _remember(self, before: ChatRecord, action: dict[str, Any], reply: Node) -> None:
         def ask() -> str:
