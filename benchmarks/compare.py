@@ -36,7 +36,7 @@ IK_SETTINGS = {
 """For ik_llama.cpp. With a longer context for eight, it reads half as fast."""
 ONLY_FOR = {
     "one": ("solo", "rewrite", "paste"),
-    "one-q8-cache": ("solo", "rewrite", "paste"),
+    "one-q8-cache": ("paste",),
     "one-drafted": ("solo",),
     "eight": ("crowd",),
     "fa-drafted": ("solo",),

@@ -15,9 +15,11 @@ from playwright.sync_api import sync_playwright
 
 import chatspace
 from benchmarks.browser import launch_chromium
-from benchmarks.clients import PageClient
+from benchmarks.clients import Client, PageClient
 from benchmarks.corners import run_named, served, texts
 from benchmarks.models import DEFAULT
+from benchmarks.results import with_range
+from benchmarks.texts import Texts
 from benchmarks.workloads import crowd, said
 from chatspace.chats.importing import chat_from_messages
 from chatspace.chats.records import ChatRecord, export
@@ -53,9 +55,17 @@ def solo() -> None:
                 f"{name}: {statistics.median(a / b for a, b in zip(runs, own, strict=True)):.0%} of the engine's speed"
             )
         print(f"the page gets {statistics.median(updates):.1f} updates a second")
-        ratios = [crowd(page, texts) / crowd(api, texts) for _ in range(5)]
-        print(f"eight visitors on the page: {statistics.median(ratios):.0%} of their speed on the API")
     terminal.close()
+
+
+def eight() -> None:
+    with served("--seed", 1) as (server, api):
+        page, ratios = PageClient(server.url), []
+        for seed in range(5):  # the same prompts and replies, which no cache shares between the two
+            clients: list[Client] = [page, api] if seed % 2 else [api, page]
+            speeds = {client: crowd(client, Texts(seed)) for client in clients}
+            ratios.append(speeds[page] / speeds[api])
+    print(f"eight visitors on the page: {with_range(ratios, 2)} of their speed on the API")
 
 
 def batch() -> None:
@@ -137,4 +147,4 @@ def many_chats() -> None:
 
 
 if __name__ == "__main__":
-    run_named([solo, batch, helping, many_chats])
+    run_named([solo, eight, batch, helping, many_chats])
