@@ -15,6 +15,7 @@ from engines.contract import Prompt, as_conversation
 from engines.options import EngineOptions
 from engines.runtime.backend import Backend, Feed, Logits
 from engines.runtime.vision import horizons
+from engines.sampling import Sampling
 from engines.sources.hub import fetch
 
 
@@ -37,6 +38,9 @@ def backend_logits(backend: Backend, tokens: Sequence[int], chunk: int = 128) ->
 def prompt_logits(engine: Any, chat: Prompt, chunk: int = 128) -> Logits:
     """For each token of a chat that may hold pictures, from a local engine that is idle."""
     backend, prompt = engine._scheduler.backend, engine._checked(as_conversation(chat), None, None)[0]
+    # The model's thread readies pages while it is idle, and must have stopped before this one uses them.
+    backend.prepare = lambda _: False
+    engine.generate([0], Sampling(max_tokens=1))
     for _, picture in prompt.pictures:
         if picture.features is None:
             picture.features = backend.vision.encode(picture, backend.vision.prepare(picture), lambda _: None)

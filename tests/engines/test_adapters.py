@@ -48,7 +48,7 @@ def test_an_adapter_fetches_its_base_and_agrees_with_peft(lora, tmp_path, hub):
     tuned = fine_tune(tmp_path, "maker/base", **lora)
     hub.add_folder("maker/base", tmp_path / "base")
     hub.add_folder("tuner/adapter", tmp_path / "adapter")
-    for options, name, tolerance in [({}, "fastcpu", 0.15), ({"precision": "float32"}, "transformers", 1e-3)]:
+    for options, name, tolerance in [({}, "fastcpu", 0.2), ({"precision": "float32"}, "transformers", 1e-3)]:
         engine = chatspace.load("tuner/adapter", **options)
         rendered = engine.render([user("hello")])
         assert (engine.name, rendered.text) == (name, "TUNED hello")

@@ -17,7 +17,7 @@ QUIET = (0, "")
 
 
 def leave(*arguments, **environment):
-    command = [sys.executable, "-m", "tests.engines.draining", *arguments]
+    command = [sys.executable, "-m", "tests.engines.leaving", *arguments]
     ended = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=180)
     return ended.returncode, ended.stderr
 

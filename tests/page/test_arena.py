@@ -54,7 +54,7 @@ def compared(chat):
 def test_nothing_but_the_answers_reaches_the_browser_before_the_vote(arena):
     arena.service.models.get("run/tuned").defaults = arena.service.engine.defaults.model_copy(update={"top_k": 77})
     views = arena.act(chat := ChatRecord(settings={"token_view": True}), do="send", text="hi")
-    assert not re.search(r"maker|tuned|named|top_k|tokens/s|4242|secret thought", json.dumps(views))
+    assert not re.search(r"maker|tuned|named|top_k|tokens/s|\b4,?242\b|secret thought", json.dumps(views))
     first, second = (node | dict.fromkeys(["id", "parts", "created"]) for node in views[-1]["nodes"][1:])
     assert first == second and views[-1]["ballot"] == "blind" and not arena.votes
     assert "can't be continued" in arena.act(chat.model_copy(deep=True), do="continue", node=chat.head)[-1]["error"]
