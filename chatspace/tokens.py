@@ -18,6 +18,6 @@ def tokens_in(engine: Engine, text: str) -> int:
 def shortened(engine: Engine, text: str, most: int) -> str:
     """Its start, of at most `most` tokens."""
     most = max(most, 0)
-    while (tokens := tokens_in(engine, text)) > most and text:
+    while text and (tokens := tokens_in(engine, text)) > most:
         text = text[: len(text) * most // tokens]
     return text

@@ -32,9 +32,9 @@ class _Speed:
     per_second: float = math.inf
     ended: bool = False
 
-    def note(self, reply: Reply, now: float) -> None:
+    def note(self, reply: Reply, length: int, now: float) -> None:
         if not self.ended and now - self.first_time > SECONDS_TO_MEASURE:
-            self.per_second = (len(words_of(reply)) - self.first_length) / (now - self.first_time)
+            self.per_second = (length - self.first_length) / (now - self.first_time)
         self.ended = reply.finish_reason is not None
 
 
@@ -47,10 +47,11 @@ class Lockstep:
 
     def texts(self, replies: Sequence[Reply], now: float) -> list[str]:
         texts = list(map(words_of, replies))
-        for side, reply in enumerate(replies):
-            if texts[side]:
-                self._speeds.setdefault(side, _Speed(now, len(texts[side]))).note(reply, now)
-        written = min((len(words_of(reply)) for reply in replies if not reply.finish_reason), default=math.inf)
+        sides = list(zip(replies, map(len, texts), strict=True))
+        for side, (reply, length) in enumerate(sides):
+            if length:
+                self._speeds.setdefault(side, _Speed(now, length)).note(reply, length, now)
+        written = min((length for reply, length in sides if not reply.finish_reason), default=math.inf)
         speed = max(min((speed.per_second for speed in self._speeds.values()), default=0), SLOWEST)
         allowed = self._length + speed * max(now - self._time, 1e-9)
         longest = max(map(len, texts)) + STRIDE
