@@ -40,7 +40,7 @@ def check_this_tile(name, model):
         for rows, width in [(rows, 64) for rows in range(1, 15)] + [(5, 128), (7, 64 * 5), (tile.FEW_ROWS, 68)]:
             a, w = rng.integers(-peak, peak + 1, (rows, width)), rng.integers(-peak, peak + 1, (64, width))
             a[0], w[0], w[1] = peak, peak, -peak  # where an instruction would saturate
-            if tile.LIMITS_PAIRS and zero:
+            if tile.SUMS_IN_16_BITS and zero:
                 w[:, 1::2] = w[:, 1::2].clip(-128 - w[:, ::2], 128 - w[:, ::2])
             a = abs(a) if dtype == np.uint8 else a
             columns = w.astype(dtype).view(np.int32).T.copy()
@@ -51,7 +51,7 @@ def check_this_tile(name, model):
             assert np.array_equal(sums[:rows], a @ w.T) and (sums[rows] == 7).all()
     rows, rounded = rng.normal(size=(2000, 64)).astype(np.float32), np.empty((2000, 64), np.int8)
     _quantize_rows(rows, np.ones(64, np.float32), np.empty(64, np.float32), rounded, 1, np.empty(2000, np.float32))
-    assert (abs(rounded.reshape(-1, 2).sum(1)).max() <= 128) == tile.LIMITS_PAIRS
+    assert (abs(rounded.reshape(-1, 2).sum(1)).max() <= 128) == tile.SUMS_IN_16_BITS
     engine = chatspace.load(model, "fastcpu")
     assert "Paris" in engine.generate("The capital of France is", chatspace.Sampling(temperature=0, max_tokens=3))
 

@@ -13,7 +13,7 @@ from ...errors import UnsupportedModel
 from ...runtime.backend import Adapter
 from .compiling import compile_in_background
 from .kernels.lora import HEADER_BYTES, MOST_FOLDS, MOST_RANKS, ROWS_IN_A_RUN, SITE, WINDOW, Run, Site, Window
-from .kernels.tile import COLUMNS, LIMITS_PAIRS
+from .kernels.tile import COLUMNS, SUMS_IN_16_BITS
 from .kernels.vectors import LANES
 from .memory import aligned
 from .program import LAYER_SHIFT, PRODUCTS, padded
@@ -119,7 +119,7 @@ def _up_tiles(up: Any, windows: Any) -> tuple[Any, Any]:
             continue
         columns = np.ascontiguousarray(up[first * COLUMNS : (first + count) * COLUMNS, start:end].T)
         peaks = np.abs(columns).max(0)
-        if LIMITS_PAIRS:
+        if SUMS_IN_16_BITS:
             peaks = np.maximum(peaks, np.abs(columns[::2] + columns[1::2]).max(0))
         scales = np.maximum(peaks, np.float32(1e-30)) / np.float32(127)
         rounded = np.ascontiguousarray(np.rint(columns / scales).astype(np.int8).T)

@@ -17,6 +17,7 @@ from numba.core import event
 from ...sources.disk_cache import SEAL, digest, digest_of_code, is_intact, seal, writable_folder
 from .kernels.forward import OPERATIONS, PHASE, forward
 from .kernels.linear import round_columns
+from .kernels.narrow_tile import multiply_for, multiply_narrow
 from .kernels.records import SCRATCH, STEP, record_type
 from .kernels.tile import MULTIPLY, TARGET
 from .kernels.vectors import KERNEL
@@ -28,9 +29,9 @@ BUILD = digest(KERNELS, TARGET, numba.__version__, __name__)
 
 log = logging.getLogger("chatspace")
 
-COMMON = ("forward", "multiply8", "Round", "LoraDown", "Project", "WriteKV", "Attend")
+COMMON = ("forward", "multiply8", multiply_for(1), "Round", "LoraDown", "Project", "WriteKV", "Attend")
 """What every model needs."""
-ON_INTEGERS = {**MULTIPLY, "round_columns": round_columns}
+ON_INTEGERS = {**MULTIPLY, "multiply_narrow": multiply_narrow, "round_columns": round_columns}
 THREAD = "chatspace-compile"
 _lock, _exiting = threading.Lock(), threading.Event()
 

@@ -9,7 +9,7 @@ from ...sources.source import Source
 from ...system.subprocesses import run_in_subprocess
 from .architectures import family_name
 from .compiling import KERNELS, compile_in_background
-from .kernels.tile import LIMITS_PAIRS
+from .kernels.tile import SUMS_IN_16_BITS
 
 HERE = Path(__file__).parent
 PACKER = digest_of_code(
@@ -40,7 +40,7 @@ def packed_folder(source: Source, report: Report) -> Path:
             (folder / "refused.txt").write_text(str(error), encoding="utf-8")
 
     version = digest(KERNELS, PACKER, stamp(source.paths))
-    folder = cached_folder(f"packed/{digest(source.folder, LIMITS_PAIRS)}", version, make)
+    folder = cached_folder(f"packed/{digest(source.folder, SUMS_IN_16_BITS)}", version, make)
     if (folder / "refused.txt").exists():
         raise UnsupportedModel((folder / "refused.txt").read_text(encoding="utf-8"))
     return folder

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .lora import lora_up
+from .narrow_tile import COLUMN_LENGTH, ROW_LENGTH
 from .records import Constant, Function, Rows, Weights, floats, integers, row_count, share
-from .tile import COLUMNS, FEW_ROWS, LIMITS_PAIRS, LINE, ZERO, fetch, fetch_to_write
+from .tile import COLUMNS, FEW_ROWS, LINE, SUMS_IN_16_BITS, ZERO, fetch, fetch_to_write
 from .vectors import (
     LANES,
     address_of,
     call_at,
+    group_sums,
     hadamard,
     highest,
     inline,
@@ -35,6 +37,19 @@ FETCH_DISTANCE = 8192
 HALF_ROOT = math.sqrt(0.5)
 WIDE_LENGTH = 46000
 """In 16 bits, a row is scaled to at most this length, so that no product of two can overflow 32 bits."""
+
+
+@inline
+def _least_scale_for_16_bits(x: Any, width: int, is_column: bool) -> float:
+    """With it, neither a pair of products nor a group of them can overflow."""
+    squares, pairs = splat(0), splat(0)
+    for at in range(0, width, 2 * LANES):
+        a, b = load(x, at), load(x, at + LANES)
+        squares = larger(squares, group_sums(multiply_add(a, a, b * b)))
+        if is_column:
+            pairs = larger(pairs, larger(magnitude(pair_sums(a)), magnitude(pair_sums(b))))
+    longest = np.float32(COLUMN_LENGTH if is_column else ROW_LENGTH)
+    return max(np.sqrt(highest(squares)) / longest, highest(pairs) / np.float32(127))
 
 
 @kernel
@@ -72,10 +87,9 @@ def quantize(x: Any, gains: int, scratch: Any, out: int, size: int, zero: int) -
     for at in range(0, width, 32):
         peak = larger(peak, larger(magnitude(load(scratch, at)), magnitude(load(scratch, at + 16))))
     if size == 1:
-        if LIMITS_PAIRS and not zero:  # it is to be a column
-            for at in range(0, width, LANES):
-                peak = larger(peak, magnitude(pair_sums(load(scratch, at))))
         scale = highest(peak) / np.float32(127)
+        if SUMS_IN_16_BITS:
+            scale = max(scale, _least_scale_for_16_bits(scratch, width, not zero))
         inverse, narrow = np.float32(1) / scale, view(out, x.shape, np.int8)
         for at in range(0, width, LANES):
             store(narrow, at, multiply_add(load(scratch, at), inverse, zero))

@@ -45,11 +45,18 @@ def _portable_bytes(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
     return sums
 
 
-def _avx2_bytes(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
-    """`vpmaddubsw` adds two products in 16 bits, and would saturate but for `Tile.limits_pairs`."""
+def multiply_pairs(builder: Any, row: Any, columns: Any) -> Any:
+    """`vpmaddubsw` adds two products in 16 bits, and would saturate but for `Tile.sums_in_16_bits`."""
     unsigned, signed = _split(builder, row, I8), _split(builder, columns, I8)
-    pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), unsigned, signed)
+    return call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), unsigned, signed)
+
+
+def add_pairs(builder: Any, sums: Any, pairs: Any) -> Any:
     return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, pairs.type([1] * 16)))
+
+
+def _avx2_bytes(builder: Any, sums: Any, row: Any, columns: Any) -> Any:
+    return add_pairs(builder, sums, multiply_pairs(builder, row, columns))
 
 
 def _instruction(name: str, element: Any) -> Dot:
@@ -69,9 +76,9 @@ class Tile(NamedTuple):
     """What is added to a row's int8 values, where the instruction wants them unsigned."""
     bytes: Dot
     words: Dot = _portable_words
-    limits_pairs: bool = False
+    sums_in_16_bits: bool = False
     """Each two neighbouring bytes of a column add up to at most 128 either way, unless the rows stay below 128.
-    That costs the columns half a bit, and saves a third of the instructions that multiply."""
+    That costs the columns half a bit. With the further limits of `narrow_tile.py`, it saves most of the multiplying."""
 
 
 def tile_for(features: str) -> Tile:
@@ -84,7 +91,7 @@ def tile_for(features: str) -> Tile:
                 name, bits // 32, registers, 6, 128, bytes_, _instruction(f"llvm.x86.avx512.vpdpwssd.{bits}", I16)
             )
     if "+avx2" in has:
-        return Tile("AVX2", 8, 10, 5, 128, _avx2_bytes, limits_pairs=True)
+        return Tile("AVX2", 8, 10, 5, 128, _avx2_bytes, sums_in_16_bits=True)
     if "+dotprod" in has:
         return Tile("Arm dot product", 4, 16, 4, 0, _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I8))
     return Tile("portable", 4, 8, 2, 0, _portable_bytes)
@@ -93,7 +100,7 @@ def tile_for(features: str) -> Tile:
 TARGET = cpu_target.target_context.codegen().magic_tuple()
 """The triple, CPU and features that Numba compiles for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override them."""
 TILE = tile_for(TARGET[2])
-ROWS, ZERO, LIMITS_PAIRS = TILE.rows, TILE.zero, TILE.limits_pairs
+ROWS, ZERO, SUMS_IN_16_BITS = TILE.rows, TILE.zero, TILE.sums_in_16_bits
 ROWS_IN_ONE_SWEEP = TILE.registers * TILE.lanes // COLUMNS
 FEW_ROWS, STRETCH = 2 * ROWS, 16
 """With few rows, memory sets the pace. They all take a stretch of steps in turn, so that the columns stream by once."""
@@ -101,7 +108,7 @@ LOCALITY = 0 if TARGET[1].startswith("znver") and TILE.lanes == 16 else 2
 """Where prefetched bytes go. On Zen, "non-temporal" streams faster; on Intel's servers it would skip the L2 cache."""
 
 
-def _prefetch(builder: Any, address: Any, write: bool = False) -> None:
+def prefetch(builder: Any, address: Any, write: bool = False) -> None:
     pointer = builder.inttoptr(address, cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(write)), I32(3 if write else LOCALITY), I32(1))
 
@@ -109,13 +116,23 @@ def _prefetch(builder: Any, address: Any, write: bool = False) -> None:
 @intrinsic
 def fetch(_: Any, address: Any) -> Any:
     """Start loading a cache line. Any address is safe."""
-    return types.void(types.intp), lambda _, builder, __, args: _prefetch(builder, args[0])
+    return types.void(types.intp), lambda _, builder, __, args: prefetch(builder, args[0])
 
 
 @intrinsic
 def fetch_to_write(_: Any, address: Any) -> Any:
     """Start taking a cache line over from the core that last used it."""
-    return types.void(types.intp), lambda _, builder, __, args: _prefetch(builder, args[0], write=True)
+    return types.void(types.intp), lambda _, builder, __, args: prefetch(builder, args[0], write=True)
+
+
+def at(builder: Any, base: Any, offset: Any, kind: Any) -> Any:
+    """A pointer to a `kind`. Here and in `plus`, the offset can be a Python number."""
+    start, offset = builder.inttoptr(base, cgutils.voidptr_t), I64(offset) if isinstance(offset, int) else offset
+    return builder.bitcast(builder.gep(start, [offset], source_etype=I8), kind.as_pointer())
+
+
+def plus(builder: Any, index: Any, stride: int, offset: Any) -> Any:
+    return builder.add(builder.mul(index, I64(stride)), I64(offset) if isinstance(offset, int) else offset)
 
 
 def emit_tile(builder: Any, tile: Tile, dot: Dot, rows: int, args: Any) -> None:
@@ -125,38 +142,36 @@ def emit_tile(builder: Any, tile: Tile, dot: Dot, rows: int, args: Any) -> None:
     vectors = min(COLUMNS // tile.lanes, 1 << (tile.registers // rows).bit_length() - 1)
     width = 4 * tile.lanes
 
-    def at(base: Any, offset: Any, kind: Any) -> Any:
-        start = builder.inttoptr(base, cgutils.voidptr_t)
-        return builder.bitcast(builder.gep(start, [offset], source_etype=I8), kind.as_pointer())
-
-    def plus(value: Any, factor: Any, constant: Any) -> Any:
-        return builder.add(builder.mul(value, I64(factor)), I64(constant) if isinstance(constant, int) else constant)
-
     # With few registers, the 64 columns take several passes.
     with cgutils.for_range(builder, I64(STEP_BYTES // (vectors * width))) as sweep:
         left = builder.mul(sweep.index, I64(vectors * width))
         totals = [[cgutils.alloca_once_value(builder, vector(None)) for _ in range(vectors)] for _ in range(rows)]
         with builder.if_then(builder.icmp_signed("!=", starts, I64(0))):
             for row, v in itertools.product(range(rows), range(vectors)):
-                place = plus(start_bytes, row, plus(left, 1, v * width))
-                builder.store(builder.load(at(starts, place, vector), align=1), totals[row][v])
+                place = plus(builder, start_bytes, row, plus(builder, left, 1, v * width))
+                builder.store(builder.load(at(builder, starts, place, vector), align=1), totals[row][v])
         with cgutils.for_range(builder, steps) as step:
-            here = plus(step.index, STEP_BYTES, left)
+            here = plus(builder, step.index, STEP_BYTES, left)
             lines = max(1, vectors * width // LINE)
             turn = builder.add(builder.mul(sweep.index, steps), step.index)
             for line in range(lines):
-                offset = builder.mul(plus(turn, lines, line), ahead_step)
-                _prefetch(builder, builder.add(ahead, offset))
-            loaded = [builder.load(at(columns, plus(here, 1, v * width), vector), align=1) for v in range(vectors)]
+                offset = builder.mul(plus(builder, turn, lines, line), ahead_step)
+                prefetch(builder, builder.add(ahead, offset))
+            loaded = [
+                builder.load(at(builder, columns, plus(builder, here, 1, v * width), vector), align=1)
+                for v in range(vectors)
+            ]
             for row in range(rows):
-                four = builder.load(at(a, plus(row_bytes, row, plus(step.index, 4, 0)), I32), align=1)
+                four = builder.load(
+                    at(builder, a, plus(builder, row_bytes, row, plus(builder, step.index, 4, 0)), I32), align=1
+                )
                 spread = repeat(builder, four, tile.lanes)
                 for sum_, column in zip(totals[row], loaded, strict=True):
                     builder.store(dot(builder, builder.load(sum_), spread, column), sum_)
         for row in range(rows):
             for v, sum_ in enumerate(totals[row]):
-                place = plus(left, 1, row * STEP_BYTES + v * width)
-                builder.store(builder.load(sum_), at(sums, place, vector), align=1)
+                place = plus(builder, left, 1, row * STEP_BYTES + v * width)
+                builder.store(builder.load(sum_), at(builder, sums, place, vector), align=1)
 
 
 def _multiply_with(dot_name: str) -> Callable[..., None]:

@@ -129,6 +129,12 @@ def _power_of_two(builder: Any, x: Any) -> Any:
     return builder.bitcast(builder.shl(builder.add(whole, INTS([127] * LANES)), INTS([23] * LANES)), FLOATS)
 
 
+def _group_sums(builder: Any, vector: Any) -> Any:
+    for distance in (1, 4, 8):
+        vector = builder.fadd(vector, pick(builder, vector, [lane ^ distance for lane in range(LANES)]))
+    return vector
+
+
 def _keep_between(builder: Any, vector: Any, low: Any, high: Any) -> Any:
     lanes = FLOATS([float(lane) for lane in range(LANES)])
     inside = builder.and_(builder.fcmp_ordered(">=", lanes, low), builder.fcmp_ordered("<", lanes, high))
@@ -145,6 +151,8 @@ highest = lanewise(lambda builder, a: _fold(builder, a, lambda x, y: _larger(bui
 hadamard = lanewise(_hadamard)
 """The 16-wide Hadamard transform, four times too long."""
 pair_sums = lanewise(lambda builder, a: builder.fadd(a, pick(builder, a, [lane ^ 1 for lane in range(LANES)])))
+group_sums = lanewise(_group_sums)
+"""In each lane, the sum of its group: lanes 0, 1, 4, 5, 8, 9, 12 and 13, or the others."""
 exp2 = lanewise(_exp2)
 """2 to the power of x, to 1 part in 10,000, for x up to 127. Below -80 it gives 2**-80."""
 power_of_two = lanewise(_power_of_two)

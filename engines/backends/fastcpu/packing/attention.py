@@ -8,6 +8,7 @@ import torch
 
 from ..kernels.attention import Attend
 from ..kernels.cache import WriteKV, page_bytes
+from ..kernels.narrow_tile import multiply_for
 from ..kernels.records import Constant, Function, Rows
 from ..kernels.vectors import LOG2_E
 from ..program import Rope, Unit, padded
@@ -106,7 +107,7 @@ def attend(
         bidirectional=bidirectional,
         group=q.width // rope.width // cache.key_heads,
         **cache._asdict(),
-        multiply_keys=Function(f"multiply{8 * cache.key_size}"),
+        multiply_keys=multiply_for(cache.key_size),
         multiply_values=Function("multiply8"),
         target=target,
     )

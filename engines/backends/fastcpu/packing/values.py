@@ -14,6 +14,7 @@ from ....errors import UnsupportedModel
 from ..kernels.elementwise import CAP_COLUMNS, IDENTITY, CapLogits, Gate, Normalize
 from ..kernels.linear import ACTIVATE, ADD, GATE, SET, Project, Round
 from ..kernels.lora import MOST_RANKS, LoraDown
+from ..kernels.narrow_tile import multiply_for
 from ..kernels.records import NO_ROWS, TOKENS, WANTED, Function, Rows, Weights
 from ..kernels.tile import COLUMNS
 from ..kernels.vectors import LANES
@@ -158,17 +159,17 @@ def multiply(
     columns = net.constant(
         np.concatenate([write_matrix(net.weights, one, x.layout, factors, size) for one in matrices])
     )
-    function, (slope, cubic) = Function(f"multiply{8 * size}"), ACTIVATIONS[activation or "silu"]
+    slope, cubic = ACTIVATIONS[activation or "silu"]
     site, lowered = -1, NO_ROWS
     if net.takes_adapters and per == TOKENS and normed.bias is None:
         site, lowered = net.add_product(first, x.layout, factors, size), buffer("lowered", LANES + MOST_RANKS)
-        net.emit(LoraDown(rounded, scales, function, site, lowered), Unit.RUNS)
+        net.emit(LoraDown(rounded, scales, Function(f"multiply{8 * size}"), site, lowered), Unit.RUNS)
     projection = Project(
         rounded,
         scales,
         per,
         bands,
-        function,
+        multiply_for(size),
         weights,
         columns,
         tiles,
