@@ -179,16 +179,20 @@ def limits() -> None:
     from numba import njit
 
     from engines.backends.fastcpu.compiling import compile_in_background
+    from engines.backends.fastcpu.kernels.linear import FETCH_DISTANCE
+    from engines.backends.fastcpu.kernels.narrow_tile import multiply_for
+    from engines.backends.fastcpu.kernels.tile import SUMS_IN_16_BITS
     from engines.backends.fastcpu.kernels.vectors import address_of, call_at
     from engines.backends.fastcpu.memory import aligned
 
-    multiply = compile_in_background().result()["multiply8"].address
+    multiply = compile_in_background().result()[multiply_for(1)].address
 
     @njit(nogil=True)
     def run(a: Any, start: int, stride: int, tiles: int, sums: Any) -> None:
         for tile in range(tiles):
             columns = start + tile * stride
-            call_at(multiply, (address_of(a), len(a), a.shape[1], columns, address_of(sums), columns + 8192, 0))
+            ahead, width = columns + (stride if SUMS_IN_16_BITS else FETCH_DISTANCE), a.shape[1]
+            call_at(multiply, (address_of(a), len(a), width, width, columns, address_of(sums), ahead, 0))
 
     weights = np.random.default_rng(0).integers(-127, 128, (2, 3000, 64 * 960), np.int8)
 

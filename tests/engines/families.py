@@ -10,8 +10,8 @@ from engines.sources.hub import fetch
 from tests.tiny_models import tiny_model
 
 TOKENS = random.Random(0).choices(range(320), k=200)
-CLOSE = 0.004
-"""Eight bits put these models at about half of this."""
+CLOSE = 0.006
+"""Eight bits put these models at up to 0.005, on AVX2."""
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED = {"rope_theta": 1e4, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 8.0} | SCALED

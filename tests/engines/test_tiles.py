@@ -1,9 +1,11 @@
 """Each CPU's tile, by overriding the CPU that Numba compiles for."""
 
+import itertools
 import os
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 from llvmlite import binding, ir
@@ -24,6 +26,35 @@ CPUS = {
 RUNS_HERE = [
     name for name, (_, _, features, _) in CPUS.items() if set(features.split(",")) <= set(TARGET[2].split(","))
 ]
+
+
+def check_rounded_products():
+    """Each row meets itself and its opposite as columns, which gives the largest sums that there can be."""
+    from engines.backends.fastcpu.compiling import compile_in_background
+    from engines.backends.fastcpu.kernels.linear import quantize
+    from engines.backends.fastcpu.kernels.narrow_tile import multiply_for, place_of_step
+    from engines.backends.fastcpu.kernels.tile import ZERO
+    from engines.backends.fastcpu.kernels.vectors import address_of
+
+    @numba.njit
+    def rounded(x, zero):
+        out = np.empty(x.shape, np.uint8)
+        for row in range(len(x)):
+            quantize(x[row], np.intp(0), np.empty_like(x[row]), address_of(out[row]), np.intp(1), zero)
+        return out
+
+    multiply, rng = compile_in_background([multiply_for(1)]).result()[multiply_for(1)].ctypes, np.random.default_rng(0)
+    for rows, width in itertools.product([*range(1, 13), 32], (64, 192, 576, 2048)):
+        x = rng.normal(size=(32, width)).astype(np.float32)
+        x[::2, 5] = 1000  # rotated, an outlier makes all values equally large
+        x[3, 64:] = 0
+        a, w = rounded(x[:rows], ZERO), rounded(np.vstack([x, -x]), 0).view(np.int8)
+        columns, steps = np.empty((width // 4, 64), np.int32), np.arange(width // 4)
+        columns[place_of_step(steps, len(steps), 1)] = w.view(np.int32).T
+        sums, offsets = np.full((rows + 1, 64), 7, np.int32), -ZERO * w.sum(1, dtype=np.int32)
+        multiply(a.ctypes.data, rows, width, width, columns.ctypes.data, sums.ctypes.data, 0, offsets.ctypes.data)
+        expected = (a - np.uint8(ZERO)).view(np.int8).astype(int) @ w.T.astype(int)
+        assert np.array_equal(sums[:rows], expected) and (sums[rows] == 7).all()
 
 
 def check_this_tile(name, model):
@@ -47,11 +78,14 @@ def check_this_tile(name, model):
             sums, totals = np.full((rows + 1, 64), 7, np.int32), -zero * w.sum(1, dtype=np.int32)
             given, multiply = (a + zero).astype(dtype), compiled[f"multiply{8 * np.dtype(dtype).itemsize}"].ctypes
             offsets = totals.ctypes.data if zero else 0
-            multiply(given.ctypes.data, rows, given.strides[0], columns.ctypes.data, sums.ctypes.data, 0, offsets)
+            spaced = np.pad(given, [(0, 0), (0, 8)], constant_values=9)
+            shape = rows, given.strides[0], spaced.strides[0]
+            multiply(spaced.ctypes.data, *shape, columns.ctypes.data, sums.ctypes.data, 0, offsets)
             assert np.array_equal(sums[:rows], a @ w.T) and (sums[rows] == 7).all()
     rows, rounded = rng.normal(size=(2000, 64)).astype(np.float32), np.empty((2000, 64), np.int8)
     _quantize_rows(rows, np.ones(64, np.float32), np.empty(64, np.float32), rounded, 1, np.empty(2000, np.float32))
     assert (abs(rounded.reshape(-1, 2).sum(1)).max() <= 128) == tile.SUMS_IN_16_BITS
+    check_rounded_products()
     engine = chatspace.load(model, "fastcpu")
     assert "Paris" in engine.generate("The capital of France is", chatspace.Sampling(temperature=0, max_tokens=3))
 

@@ -16,7 +16,7 @@ from .kernels.lora import HEADER_BYTES, MOST_FOLDS, MOST_RANKS, ROWS_IN_A_RUN, S
 from .kernels.tile import COLUMNS, SUMS_IN_16_BITS
 from .kernels.vectors import LANES
 from .memory import aligned
-from .program import LAYER_SHIFT, PRODUCTS, padded
+from .program import LAYER_SHIFT, PRODUCTS, padded, row_stride
 
 if TYPE_CHECKING:
     from ...sources.lora import Factors, Lora
@@ -106,7 +106,8 @@ def _down_tiles(down: Any, size: int, round_columns: Any) -> tuple[Any, int]:
     rounded, scales = np.zeros((count, width * size), np.int8), np.zeros(count, np.float32)
     scratch = np.empty(width, np.float32)
     round_columns(down.ctypes.data, ranks, width, scratch.ctypes.data, rounded.ctypes.data, size, scales.ctypes.data)
-    folded = np.concatenate(np.split(rounded, folds, axis=1))
+    spaced = np.pad(rounded, [(0, 0), (0, 4 * row_stride(width * size // 4) - width * size)])  # as the rows are
+    folded = np.concatenate(np.split(spaced, folds, axis=1))
     return _kept([_tiles(folded, np.tile(scales, folds), size)]), folds
 
 

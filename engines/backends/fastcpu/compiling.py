@@ -47,7 +47,7 @@ def _compile_function(name: str, cached: bool) -> Any:
     if name == "forward":
         return _compile_forward(cached)
     if name in ON_INTEGERS:
-        function, arguments = ON_INTEGERS[name], [types.int64] * 7
+        function, arguments = ON_INTEGERS[name], [types.int64] * ON_INTEGERS[name].__code__.co_argcount
     else:
         own, step, scratch = map(numba.from_dtype, (record_type(KINDS[name]), STEP, SCRATCH))
         function, arguments = OPERATIONS[KINDS[name]], [own, step, types.int64, types.int64, scratch]

@@ -140,7 +140,7 @@ class Interpreter:
             self._records.append(record)
             phases.append(Phase(self._functions[kind.__name__].address, record.ctypes.data, *products))
             if kind is Project:
-                tile_bytes = 4 * arguments.rounded.stride * COLUMNS
+                tile_bytes = 4 * arguments.rounded.width * COLUMNS
                 products = (number, files[Weights] + arguments.weights, arguments.tiles, tile_bytes)
         self._phases = np.array(phases[::-1], PHASE)
 

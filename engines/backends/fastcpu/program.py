@@ -21,6 +21,11 @@ def padded(size: int) -> int:
     return -(-size // 64) * 64
 
 
+def row_stride(width: int) -> int:
+    """In floats. Rows that lie whole kilobytes apart compete for the same sets of the CPU's caches."""
+    return width if width % 256 else width + 16
+
+
 class Unit(IntEnum):
     """What an operation's tasks are counted in. The first six are in the order of TOKENS, WANTED and ROUTED."""
 

@@ -138,7 +138,8 @@ def attend(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
             fetch(ahead + at)
         offsets = page + 4 * KEY_OFFSET if ZERO and key_size == 1 else 0
         call_at(
-            op.multiply_keys, (scratch.queries, rows, query_bytes, page + keys, scratch.sums, ahead + keys, offsets)
+            op.multiply_keys,
+            (scratch.queries, rows, query_bytes, query_bytes, page + keys, scratch.sums, ahead + keys, offsets),
         )
         for token in range(tokens):
             after = position + token + 1 - number * PAGE
@@ -157,7 +158,9 @@ def attend(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
             store(masses, row * LANES, multiply_add(load(masses, row * LANES), olds[row], mass * news[row]))
         for part in range(head // COLUMNS):
             values = VALUES_AT + PAGE * part * COLUMNS
-            call_at(op.multiply_values, (scratch.weights, rows, PAGE, page + values, scratch.sums, ahead + values, 0))
+            call_at(
+                op.multiply_values, (scratch.weights, rows, PAGE, PAGE, page + values, scratch.sums, ahead + values, 0)
+            )
             for row in range(rows):
                 old, new = olds[row], news[row]
                 for at in range(0, COLUMNS, LANES):

@@ -13,6 +13,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from .linear import quantize
+from .narrow_tile import place_of_step
 from .records import BLOCK, Constant, Rows, floats
 from .tile import COLUMNS, ZERO
 from .vectors import LANES, address_of, highest, inline, larger, load, magnitude, splat, store, sum_of_squares, view
@@ -90,7 +91,7 @@ def write_kv(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
         header[KEY_SCALE] = place_head(key, op.gains, op.normed_over, op.epsilon, rope, scratch.queries, key_size, zero)
         keys = view(page + keys_at(head), (len(fours), PAGE), np.int32)
         for four in range(len(fours)):
-            keys[four, position] = fours[four]
+            keys[place_of_step(four, len(fours), key_size), position] = fours[four]
         key_sum = np.int32(0)
         for at in range(head):
             key_sum += rounded[at]

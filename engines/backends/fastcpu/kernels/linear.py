@@ -177,7 +177,7 @@ def project(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
         first, end = share(row_count(step, op.per), band, tasks // op.tiles)
     if first == end:
         return
-    rows, row_bytes, number = end - first, op.rounded[1], expert * op.tiles + tile
+    rows, row_bytes, number = end - first, 4 * op.rounded[2], expert * op.tiles + tile
     how, slope, cubic = op.how, op.slope, op.cubic
     weights = op.weights + number * row_bytes * COLUMNS
     header = view(op.columns + number * 12 * COLUMNS, (3 * COLUMNS,), np.float32)
@@ -185,7 +185,8 @@ def project(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
         fetch(address_of(header) + at)
     ahead, width = weights + row_bytes * COLUMNS, COLUMNS // 2 if how == GATE else COLUMNS
     if rows <= FEW_ROWS:
-        ahead = weights + FETCH_DISTANCE
+        if not SUMS_IN_16_BITS:  # the narrow tile chooses its own distance
+            ahead = weights + FETCH_DISTANCE
         for row in range(first, end):
             for at in range(0, 4 * width, LINE):
                 fetch_to_write(address_of(floats(op.target, row)) + 4 * tile * width + at)
@@ -194,7 +195,8 @@ def project(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
         lora_up(op, step, tile, first, end, view(biases, (COLUMNS,), np.float32), scratch)
         biases, bias_bytes = scratch.biases, 4 * COLUMNS
     offsets = address_of(header) + 8 * COLUMNS if ZERO else 0
-    call_at(op.multiply, (op.rounded[0] + first * row_bytes, rows, row_bytes, weights, scratch.sums, ahead, offsets))
+    source = address_of(floats(op.rounded, first))
+    call_at(op.multiply, (source, rows, row_bytes, op.rounded[1], weights, scratch.sums, ahead, offsets))
     sums = view(scratch.sums, (rows, COLUMNS), np.int32)
     for row in range(rows):
         target, scale = floats(op.target, first + row), floats(op.scales, first + row)[0]

@@ -85,7 +85,8 @@ def lora_down(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
         tile = down + start // width * (HEADER_BYTES + row_bytes * COLUMNS)
         weights, offsets = tile + HEADER_BYTES, tile + HEADER_BYTES // 2 if ZERO else 0
         call_at(
-            op.multiply, (source, rows * folds, row_bytes, weights, scratch.sums, weights + FETCH_DISTANCE, offsets)
+            op.multiply,
+            (source, rows * folds, row_bytes, row_bytes, weights, scratch.sums, weights + FETCH_DISTANCE, offsets),
         )
         scales = view(tile, (COLUMNS,), np.float32)
         for row in range(rows):
@@ -131,7 +132,7 @@ def lora_up(op: Any, step: Any, tile: int, first: int, end: int, bias: Any, scra
         weights, offsets = header + HEADER_BYTES, header + HEADER_BYTES // 2 if ZERO else 0
         call_at(
             op.multiply_up,
-            (scratch.window, high - low, ranks, weights, scratch.sums, following + HEADER_BYTES, offsets),
+            (scratch.window, high - low, ranks, ranks, weights, scratch.sums, following + HEADER_BYTES, offsets),
         )
         scales = view(header, (COLUMNS,), np.float32)
         for row in range(low, high):

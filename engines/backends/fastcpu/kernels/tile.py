@@ -137,7 +137,7 @@ def plus(builder: Any, index: Any, stride: int, offset: Any) -> Any:
 
 def emit_tile(builder: Any, tile: Tile, dot: Dot, rows: int, args: Any) -> None:
     """sums[rows][64] = starts[rows][64] + a[rows][steps] x columns[steps][64]. All of `args` are 64-bit integers."""
-    a, row_bytes, columns, steps, sums, ahead, ahead_step, starts, start_bytes = args
+    a, stride, columns, steps, sums, ahead, ahead_step, starts, start_bytes = args
     vector = ir.VectorType(I32, tile.lanes)
     vectors = min(COLUMNS // tile.lanes, 1 << (tile.registers // rows).bit_length() - 1)
     width = 4 * tile.lanes
@@ -163,7 +163,7 @@ def emit_tile(builder: Any, tile: Tile, dot: Dot, rows: int, args: Any) -> None:
             ]
             for row in range(rows):
                 four = builder.load(
-                    at(builder, a, plus(builder, row_bytes, row, plus(builder, step.index, 4, 0)), I32), align=1
+                    at(builder, a, plus(builder, stride, row, plus(builder, step.index, 4, 0)), I32), align=1
                 )
                 spread = repeat(builder, four, tile.lanes)
                 for sum_, column in zip(totals[row], loaded, strict=True):
@@ -184,10 +184,12 @@ def _multiply_with(dot_name: str) -> Callable[..., None]:
 
         return types.void(types.intp, types.UniTuple(types.intp, 9)), generate
 
-    def multiply(a: int, rows: int, row_bytes: int, columns: int, sums: int, ahead: int, offsets: int) -> None:
+    def multiply(
+        a: int, rows: int, row_bytes: int, stride: int, columns: int, sums: int, ahead: int, offsets: int
+    ) -> None:
         """sums[rows, 64] = a[rows, row_bytes] x columns, plus the 64 int32 at `offsets` unless that is 0.
 
-        Meanwhile as many bytes as the columns hold are fetched from `ahead`, evenly over the whole time.
+        The rows lie `stride` bytes apart. Meanwhile as many bytes as the columns hold are fetched from `ahead`, evenly over the whole time.
         """
         groups, length = (rows + ROWS - 1) // ROWS, row_bytes // 4
         ahead_step = (LINE + groups - 1) // groups
@@ -196,10 +198,10 @@ def _multiply_with(dot_name: str) -> Callable[..., None]:
             first, steps, here = 0, min(stretch, length - step), columns + step * STEP_BYTES
             for group in range(groups):
                 count = (rows - first + groups - group - 1) // (groups - group)
-                source, out = a + first * row_bytes + 4 * step, sums + first * STEP_BYTES
+                source, out = a + first * stride + 4 * step, sums + first * STEP_BYTES
                 fetch = ahead + step * STEP_BYTES + group * 4 * steps * ahead_step
                 starts, start_bytes = (out, STEP_BYTES) if step else (offsets, 0)
-                tile(count, (source, row_bytes, here, steps, out, fetch, ahead_step, starts, start_bytes))
+                tile(count, (source, stride, here, steps, out, fetch, ahead_step, starts, start_bytes))
                 first += count
 
     return multiply

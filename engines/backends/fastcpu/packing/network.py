@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from ..adapters import ProductLayout
 from ..kernels.records import TOKENS, Constant, Rows
-from ..program import LAYER_SHIFT, PRODUCTS, Input, Operation, Program, Rope, Unit
+from ..program import LAYER_SHIFT, PRODUCTS, Input, Operation, Program, Rope, Unit, row_stride
 from .reading import Profile
 from .rounding import CHUNK_ROWS, Layout, Matrix, arrange
 
@@ -117,4 +117,4 @@ class Network:
 
 def buffer(name: str, width: int, per: int = TOKENS) -> Rows:
     """Buffers of the same name share their memory."""
-    return Rows(name, width, 0, width, per)
+    return Rows(name, row_stride(width), 0, width, per)

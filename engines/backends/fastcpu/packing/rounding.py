@@ -9,6 +9,7 @@ import torch
 from numba import njit
 
 from ..kernels.linear import quantize
+from ..kernels.narrow_tile import place_of_step
 from ..kernels.tile import COLUMNS
 from ..kernels.vectors import KERNEL, address_of
 from ..program import padded
@@ -101,12 +102,15 @@ def write_matrix(file: BinaryIO, matrix: Matrix, inputs: Layout, factors: Any, s
     """
     width, gains = len(inputs), arrange(factors, inputs).numpy()
     scales, offsets = np.empty(len(matrix), np.float32), np.zeros(len(matrix), np.int32)
+    steps = width * size // 4
+    order = np.argsort(place_of_step(np.arange(steps), steps, size))
     for first in range(0, len(matrix), CHUNK_ROWS):
         chunk = slice(first, first + CHUNK_ROWS)
         rows = arrange(matrix.weight[chunk], inputs, 1).float().contiguous().numpy()
         rounded = np.empty((len(rows), width * size), np.int8)
         _quantize_rows(rows, gains, np.empty(width, np.float32), rounded, size, scales[chunk])
-        file.write(rounded.view(np.int32).reshape(-1, COLUMNS, width * size // 4).transpose(0, 2, 1).copy().data)
+        tiles = rounded.view(np.int32).reshape(-1, COLUMNS, steps).transpose(0, 2, 1)
+        file.write(np.ascontiguousarray(tiles[:, order]).data)
         if size == 1:
             offsets[chunk] = -128 * rounded.sum(1, dtype=np.int32)
     columns = np.stack([scales * matrix.scales.numpy(), matrix.bias.numpy(), offsets.view(np.float32)])
