@@ -74,7 +74,9 @@ def speeds(folder: str) -> None:
         f"First reply, 512 tokens: {first.seconds:.2f} s, of which {graphs.seconds:.2f} s for {graphs.captured} graphs"
     )
 
-    stock = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, device_map="cuda", use_kernels=False
+    )
     stock_prompt = torch.tensor([prompt()], device="cuda")  # one length, so that cuDNN keeps its plans
     cases: dict[str, tuple[int, Callable[[], object]]] = {
         "model.generate": (1, lambda: stock.generate(stock_prompt, max_new_tokens=REPLY, do_sample=False)),

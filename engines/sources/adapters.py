@@ -73,7 +73,7 @@ def merge(adapter: Source, base: Source, folder: Path, trust_remote_code: bool) 
     import torch
     import transformers
 
-    from .checkpoints import explained, open_tokenizer, read_config
+    from .checkpoints import explained, from_pretrained, open_tokenizer, read_config
 
     with explained(adapter):
         tokenizer = open_tokenizer(adapter, trust_remote_code)
@@ -84,8 +84,8 @@ def merge(adapter: Source, base: Source, folder: Path, trust_remote_code: bool) 
         text_alone = type(read_config(base, trust_remote_code)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         multimodal = any(".language_model." in name for name in saved) or (base.has_vision and not text_alone)
         auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-        model = auto.from_pretrained(
-            base.folder, dtype=torch.float32 if roomy else "auto", trust_remote_code=trust_remote_code
+        model = from_pretrained(
+            auto, base, dtype=torch.float32 if roomy else "auto", trust_remote_code=trust_remote_code
         )
         if getattr(model, "is_quantized", False):
             model = model.dequantize()

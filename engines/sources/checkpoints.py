@@ -30,6 +30,11 @@ def explained(source: Source) -> Iterator[None]:
         raise LoadError(f"Can't load {source.name} ({reason}): check that it is a whole chat model.") from error
 
 
+def from_pretrained(auto: Any, source: Source, **options: Any) -> Any:
+    """By default transformers swaps layers for kernels from the Hub, which downloads code and fails offline."""
+    return auto.from_pretrained(source.folder, use_kernels=False, **options)
+
+
 def read_config(source: Source, trust_remote_code: bool = False) -> Any:
     with explained(source):
         return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)

@@ -232,3 +232,13 @@ def test_llama_cpp_evicts_old_chats_before_its_pool_is_full(small_gguf):
     prompts = [[system(str(number)), user("word " * 70)] for number in range(8)]
     replies = engine.generate_batch(prompts, Sampling(max_tokens=30, logit_bias={0: -100, 2: -100}))
     assert [reply.completion_tokens for reply in replies] == [30] * 8
+
+
+def test_no_kernels_are_fetched_from_the_hub(tmp_path, monkeypatch):
+    tiny_model(tmp_path, "qwen3")
+    asked, usual = [], transformers.PreTrainedModel.set_use_kernels
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "set_use_kernels", lambda model, use, *_: asked.append(use) or usual(model, False)
+    )
+    chatspace.load(tmp_path, "transformers")
+    assert asked == [False]

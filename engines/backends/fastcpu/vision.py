@@ -10,7 +10,7 @@ from ...errors import InvalidRequest, LoadError
 from ...prompting.pictures import Features, Picture
 from ...prompting.vocabulary import Vocabulary
 from ...runtime.vision import Pause
-from ...sources.checkpoints import explained, model_class, read_config
+from ...sources.checkpoints import explained, from_pretrained, model_class, read_config
 from ...sources.source import Source
 from ...vision.capture import CapturingVision
 from ...vision.processor import Processor
@@ -24,7 +24,7 @@ class FastCpuVision(CapturingVision):
     def __init__(self, source: Source, vocabulary: Vocabulary, program: Program, folder: Path, team: Team) -> None:
         processor, config = Processor(source), read_config(source)
         with explained(source):  # the weights are mapped, so those that are never used take no memory
-            model, loading = model_class(config).from_pretrained(source.folder, dtype="auto", output_loading_info=True)
+            model, loading = from_pretrained(model_class(config), source, dtype="auto", output_loading_info=True)
         if loading["missing_keys"]:
             raise LoadError(
                 f"This model can't see pictures, since it has no weights for {min(loading['missing_keys'])}."

@@ -9,7 +9,7 @@ import transformers
 
 from ...errors import LoadError
 from ...options import EngineOptions
-from ...sources.checkpoints import explained, model_class, read_config
+from ...sources.checkpoints import explained, from_pretrained, model_class, read_config
 from ...sources.source import Source
 from ...system.machine import require_memory
 from .sizing import bytes_in_memory, choose_precision
@@ -76,8 +76,9 @@ def load_model(source: Source, options: EngineOptions, device: str, device_map: 
 
     def load(auto: Any) -> tuple[Any, Any]:
         with explained(source):
-            return auto.from_pretrained(
-                source.folder,
+            return from_pretrained(
+                auto,
+                source,
                 dtype=dtype,
                 device_map=device_map,
                 trust_remote_code=options.trust_remote_code,

@@ -14,7 +14,7 @@ import transformers
 from torch.nn import functional
 from transformers.masking_utils import eager_mask
 
-from ....sources.checkpoints import explained, model_class
+from ....sources.checkpoints import explained, from_pretrained, model_class
 from ....sources.source import Source
 from .rounding import CHUNK_ROWS, balance
 
@@ -37,8 +37,8 @@ transformers.AttentionMaskInterface.register(WATCHED, eager_mask)
 def read_model(source: Source, config: Any) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that the checkpoint lacks."""
     with explained(source):
-        model, loading = model_class(config).from_pretrained(
-            source.folder, dtype="auto", experts_implementation="eager", output_loading_info=True
+        model, loading = from_pretrained(
+            model_class(config), source, dtype="auto", experts_implementation="eager", output_loading_info=True
         )
     for name, module in model.named_modules():
         if not isinstance(module, torch.nn.Linear | torch.nn.Embedding) and not name.endswith("experts"):
