@@ -3,14 +3,14 @@
 import sys
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chatspace
 from benchmarks.results import with_range
 from benchmarks.texts import Texts
 from benchmarks.workloads import said
 
-ROUNDS = 5
+ROUNDS = 7
 
 
 class Case(NamedTuple):
@@ -30,25 +30,31 @@ CASES = {
 }
 
 
-def speed_up(drafted: chatspace.Engine, plain: chatspace.Engine, case: Case, seed: int) -> float:
-    """Both write the same text, and take turns to go first."""
+def speed_up(engine: Any, case: Case, seed: int) -> float:
+    """With it and without take turns to go first, on one copy of the weights, since copies differ in speed."""
     texts, seconds, replies = Texts(seed), {}, {}
     prompts = [said(case.prompt(texts)) for _ in range(case.people)]
     sampling = chatspace.Sampling(max_tokens=case.tokens, temperature=case.temperature, seed=seed)
-    for engine in (drafted, plain) if seed % 2 else (plain, drafted):
+    scheduler = engine._scheduler
+    speculator, draft_model = scheduler._speculator, scheduler._speculator._model
+    for drafted in (True, False) if seed % 2 else (False, True):
+        speculator._model = draft_model if drafted else None
+        scheduler._slots.discard_idle()
         started = time.perf_counter()
-        replies[engine] = engine.generate_batch(prompts, sampling)
-        seconds[engine] = time.perf_counter() - started
-    assert replies[drafted] == replies[plain], "the draft model changed a reply"
-    return seconds[plain] / seconds[drafted]
+        replies[drafted] = engine.generate_batch(prompts, sampling)
+        seconds[drafted] = time.perf_counter() - started
+        assert not min(reply.cached_tokens for reply in replies[drafted]), "a prompt was cached"
+    speculator._model = draft_model
+    assert replies[True] == replies[False], "the draft model changed a reply"
+    return seconds[False] / seconds[True]
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
-    drafted, plain = chatspace.load(model, threads=2), chatspace.load(model, threads=2, draft_model="none")
+    engine = chatspace.load(model, threads=2)
     seed = int(time.time())
-    speed_up(drafted, plain, Case(Texts.story, 8), seed)
+    speed_up(engine, Case(Texts.story, 8), seed)
     for number, (name, case) in enumerate(CASES.items(), 1):
-        ratios = [speed_up(drafted, plain, case, seed + number * ROUNDS + turn) for turn in range(ROUNDS)]
+        ratios = [speed_up(engine, case, seed + number * ROUNDS + turn) for turn in range(ROUNDS)]
         print(f"{name}: {with_range(ratios, 2)} times the speed without it", flush=True)
 
 

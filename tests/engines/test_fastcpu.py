@@ -22,6 +22,7 @@ from engines.backends.fastcpu.packed import packed_folder
 from engines.backends.fastcpu.packing.checking import mean_kl
 from engines.options import EngineOptions
 from engines.runtime.backend import Feed
+from engines.runtime.drafts import DraftCost
 from engines.sources.disk_cache import digest_of_code, writable_folder
 from engines.sources.hub import fetch
 from tests.engines.families import CLOSE, TOKENS, backend_for
@@ -71,6 +72,7 @@ def test_bigrams_are_found_once_and_save_steps_on_fresh_prose(small_model, monke
     assert backend.bigrams[united][0] == states and not any(backend._runner.lengths)
     monkeypatch.setattr(fastcpu, "find_bigrams", None)
     engine, prompts = chatspace.load(small_model), [[user(Texts(seed).story())] for seed in range(3)]
+    engine._scheduler.backend.draft_cost = DraftCost(0.03)  # not measured, so not the machine's doing
 
     def accepted():
         return sum(engine.generate(prompt, seeded(max_tokens=60)).accepted_tokens for prompt in prompts)

@@ -23,7 +23,7 @@ from .runner import Runner
 if TYPE_CHECKING:
     from ...sources.lora import Lora
 
-ROW_COST = 0.06 if TILE.lanes == 16 else 0.1
+ROW_COST = 0.06 if TILE.lanes == 16 or TILE.sums_in_16_bits else 0.1
 """What one more token adds to a step."""
 RECURRENT_ROW_COST = 1.7 * ROW_COST
 """A draft that is right is read twice."""
