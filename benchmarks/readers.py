@@ -1,5 +1,6 @@
 """Every piece of our code that people's or models' text reaches, and text that is awkward for them."""
 
+import io
 import json
 import sys
 import tempfile
@@ -7,6 +8,11 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import docx
+import openpyxl
+import PIL.Image
+import pptx
 
 import chatspace
 from benchmarks.models import SMALL
@@ -25,7 +31,9 @@ from chatspace.ui import markdown
 from engines.backends.remote.failures import Refusal, explain
 from engines.messages import Message
 from engines.parsing.parser import ReplyParser, parse
-from engines.pictures import read_data_url
+from engines.pictures import read_data_url, read_picture
+from engines.runtime.call_constraint import CallConstraint
+from engines.runtime.grammar import Grammars
 from engines.runtime.text_stream import TextStream
 
 TOKEN_CHARACTERS = 4
@@ -150,6 +158,57 @@ def _document(suffix: str) -> Callable[[str], Any]:
     return lambda text: read_here("file", suffix, text.encode(), sys.maxsize, sys.maxsize)
 
 
+def _saved(save: Callable[[io.BytesIO], Any], suffix: str) -> Any:
+    save(file := io.BytesIO())
+    return read_here("file", suffix, file.getvalue(), sys.maxsize, sys.maxsize)
+
+
+def _lines(text: str) -> list[str]:
+    """Office files can't hold control characters."""
+    return _pieces(text.replace("\x1b", " "), 400)
+
+
+def _word(text: str) -> Any:
+    document = docx.Document()
+    for line in _lines(text):
+        document.add_paragraph(line)
+    return _saved(document.save, ".docx")
+
+
+def _workbook(text: str) -> Any:
+    workbook = openpyxl.Workbook()
+    for line in _lines(text):
+        workbook.active.append([line, 1.5])
+    return _saved(workbook.save, ".xlsx")
+
+
+def _slides(text: str) -> Any:
+    deck = pptx.Presentation()
+    deck.slides.add_slide(deck.slide_layouts[0]).shapes.title.text = "\n".join(_lines(text))
+    return _saved(deck.save, ".pptx")
+
+
+def _pixels(text: str) -> Any:
+    """With a row of pixels for each 40 characters."""
+    data = 100 * text.encode()
+    picture = PIL.Image.frombytes("RGBA", (1000, max(1, len(data) // 4000)), data.ljust(4000))
+    picture.save(file := io.BytesIO(), "PNG")
+    return read_picture(file.getvalue())
+
+
+@cache
+def _grammars() -> Grammars:
+    backend = _engine()._scheduler.backend  # type: ignore[attr-defined]
+    return Grammars(backend.vocabulary, frozenset([0]), backend.vocab_size, markers=True)
+
+
+def _hold_call(text: str) -> None:
+    constraint = CallConstraint(_grammars(), FUNCTIONS, lambda: ReplyParser(FUNCTIONS))
+    for token in _grammars().vocabulary.encode(text):
+        constraint.allowed()
+        constraint.add(token)
+
+
 READERS: dict[str, Callable[[str], Any]] = {
     "markdown": markdown.render,
     "markdown-stream": _stream_markdown,
@@ -173,5 +232,10 @@ READERS: dict[str, Callable[[str], Any]] = {
     "dialects": _dialects,
     "data-url": lambda text: read_data_url(f"data:image/png;base64,{text}", "A picture"),
     "notebook": _document(".ipynb"),
+    "word": _word,
+    "workbook": _workbook,
+    "slides": _slides,
+    "pixels": _pixels,
+    "call-grammar": _hold_call,
 }
 """Each may refuse its text with a `ChatspaceError`."""

@@ -188,6 +188,10 @@ class Chat:
             if keep_part and (shown.parsed.parts or shown.rounds):
                 self._remember(question, shown)
             raise
+        except Exception:
+            if shown.rounds:  # else the model would make those calls again
+                self._remember(question, ChatReply("", rounds=shown.rounds, sources=sources))
+            raise
         self._remember(question, shown)
         yield shown
 

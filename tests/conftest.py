@@ -1,6 +1,8 @@
 import os
+import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ settings.load_profile("seeded")
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C, and so would its children
 
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # else idle threads spin, and starve the other process
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 # Tests pack many throwaway models, which mustn't pile up in the user's own cache.
 os.environ["HF_ASSETS_CACHE"] = str(Path(sys.prefix, "test-cache"))
@@ -48,10 +51,9 @@ def hub(tmp_path, monkeypatch):
         yield hub
 
 
-def pytest_sessionfinish():
-    import shutil
-    import time
-
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workerinput"):  # the other process may still be running
+        return
     for packed in Path(sys.prefix, "test-cache").glob("chatspace/[pm]*/*"):
         if time.time() - packed.stat().st_mtime > 3600:
             shutil.rmtree(packed, ignore_errors=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from fastapi.sse import format_sse_event
 
-from chatspace.api.requests import Common
+from chatspace.api.bodies import Common
 from chatspace.api.said import Json
 from chatspace.engines import ChatspaceError, Prompt, Reply, TokenLogprob, ToolCall
 from chatspace.web.errors import describe

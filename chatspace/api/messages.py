@@ -10,7 +10,7 @@ from pydantic import Field
 
 from chatspace import limits
 from chatspace.api.blocks import Block, BlockWriter
-from chatspace.api.requests import MOST_TOOLS, Asked, ChatBody, Function, Lenient, effort_options, unsupported
+from chatspace.api.bodies import MOST_TOOLS, ChatBody, ChatSpec, Function, Lenient, effort_options, unsupported
 from chatspace.api.said import Json, Said
 from chatspace.chats.records import Items
 from chatspace.engines import ChatspaceError, Engine, InvalidRequest, Reply, Sampling, schema_format
@@ -70,7 +70,7 @@ class MessagesRequest(ChatBody):
         wanted = self.output_config.format or self.output_format
         return self._sampling(stop=self.stop_sequences, response_format=wanted and schema_format(wanted.definition))
 
-    def asked(self) -> Asked:
+    def spec(self) -> ChatSpec:
         said = Said()
         if self.system:
             said.add("system", "system", _content(self.system, "system"))
@@ -85,7 +85,7 @@ class MessagesRequest(ChatBody):
         functions = [_function(tool, number) for number, tool in enumerate(self.tools)]
         messages = said.finished()
         prefilled = bool(messages) and messages[-1].fields["role"] == "assistant"
-        return Asked(messages, functions, choice, options, continue_last=prefilled)
+        return ChatSpec(messages, functions, choice, options, continue_last=prefilled)
 
 
 def _function(tool: Json, number: int) -> Function:

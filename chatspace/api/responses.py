@@ -10,7 +10,7 @@ from pydantic import Field
 
 from chatspace import limits
 from chatspace.api.blocks import Block, BlockWriter
-from chatspace.api.requests import MOST_TOOLS, Asked, ChatBody, Function, Lenient, effort_options, unsupported
+from chatspace.api.bodies import MOST_TOOLS, ChatBody, ChatSpec, Function, Lenient, effort_options, unsupported
 from chatspace.api.said import Json, Said
 from chatspace.chats.records import Items
 from chatspace.engines import ChatspaceError, Engine, InvalidRequest, Reply, Sampling, schema_format
@@ -61,7 +61,7 @@ class ResponsesRequest(ChatBody):
                 )
         return self._sampling(max_tokens=self.max_output_tokens, response_format=wanted)
 
-    def asked(self) -> Asked:
+    def spec(self) -> ChatSpec:
         for name in ("previous_response_id", "conversation", "background"):
             if getattr(self, name):
                 raise InvalidRequest(f"{name}: {STATELESS}", name)
@@ -74,7 +74,7 @@ class ResponsesRequest(ChatBody):
             _read_item(item, f"input[{number}]", said)
         functions, choice = self._tools()
         options = effort_options(self.reasoning.effort)
-        return Asked(said.finished(), functions, choice, options, drop_old_turns=self.truncation == "auto")
+        return ChatSpec(said.finished(), functions, choice, options, drop_old_turns=self.truncation == "auto")
 
     def _tools(self) -> tuple[list[Function], str]:
         functions = []

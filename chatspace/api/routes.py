@@ -10,9 +10,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import JSONResponse, Response
 
 from chatspace import limits
+from chatspace.api.bodies import ChatBody
 from chatspace.api.choices import ChatChoice, ChoicesWriter, TextChoice
+from chatspace.api.completions import ChatRequest, CompletionRequest
 from chatspace.api.messages import MessagesRequest, MessageWriter
-from chatspace.api.requests import ChatBody, ChatRequest, CompletionRequest
 from chatspace.api.responses import ResponsesRequest, ResponseWriter
 from chatspace.api.sending import Completion, Writer
 from chatspace.engines import ContextOverflow, InvalidRequest, Job, Visitor

@@ -15,11 +15,12 @@ FEWEST_READ, MOST_READ = 48, 256
 """It starts from the end of a chat, which tells it nearly as much as the whole. Copying covers the rest."""
 FIRST_TOKENS = 4
 """It reads these too, since a model's attention rests on them."""
-TOKENS_PER_STEP = 12
-"""Reading so many takes about as long as writing one."""
-OVERHEAD = 0.02
-"""Its first reading may take one of the model's steps, and this share of what the reply has taken so far."""
+OVERHEAD = 0.015
+"""Beyond the fewest, it may read for this share of the time that the model took for the prompt."""
 FEWEST_LEFT = 8
+"""For each reply in the step. With fewer tokens to go, starting wouldn't pay."""
+UNSEEN_COPY = 0.3
+"""At these odds, a copy from a part of the chat that it hasn't read beats its guesses."""
 WITHOUT_IT = 1.08
 """The speed that it must beat, as a multiple of that without any drafts."""
 
@@ -68,7 +69,7 @@ class DraftModel:
         rate = _best_rate(list(hits.values()), step, cost, batch_size)
         if rate < WITHOUT_IT * batch_size:
             return {}
-        odds = {request: 1.0 for request in rooms if self._make_ready(request, step, batch_size)}
+        odds = {request: 1.0 for request in rooms if self._make_ready(request, batch_size)}
         drafts: dict[Request, list[int]] = {request: [] for request in odds}
         while odds:
             going_on = {}
@@ -82,24 +83,25 @@ class DraftModel:
             odds = going_on if gain > rate * (step + cost.each * len(going_on)) else {}
         return drafts
 
-    def _make_ready(self, request: Request, step: float, batch_size: int) -> bool:
-        """Choose where it starts to read, unless it can't afford that yet."""
+    def _make_ready(self, request: Request, batch_size: int) -> bool:
+        """Choose where it starts to read. False if it is not to guess for this step."""
         length, chat = len(request.tokens), self._chats.get(request)
-        if (
-            chat
-            and length - chat.start < self._backend.context - 32
-            and length - chat.start - len(chat.held) < MOST_READ
-        ):
-            return True
-        spent = len(request.prompt.tokens) - request.cached_tokens + request.written * TOKENS_PER_STEP / batch_size
-        count = min(
-            int((TOKENS_PER_STEP / batch_size + OVERHEAD * spent) / step), MOST_READ, self._backend.context // 2
-        )
-        if count < min(FEWEST_READ, length) or request.limit - length < FEWEST_LEFT or not (chat or self._free):
+        if chat and self._can_go_on(chat, length):
+            return not _copies_from_before(request, chat.start)
+        affordable = int(OVERHEAD * (len(request.prompt.tokens) - request.cached_tokens) / self._size)
+        count = min(max(affordable, FEWEST_READ), MOST_READ, self._backend.context // 2)
+        start = max(FIRST_TOKENS, length - count)
+        if request.limit - length < FEWEST_LEFT * batch_size or _copies_from_before(request, start):
+            return False
+        if not (chat or self._free):
             return False
         chat = self._chats[request] = chat or _Chat(self._free.pop(), 0, guessed_from=length)
-        chat.start = max(FIRST_TOKENS, length - count)
+        chat.start = start
         return True
+
+    def _can_go_on(self, chat: _Chat, length: int) -> bool:
+        unread = length - chat.start - len(chat.held)
+        return length - chat.start < self._backend.context - 32 and unread < MOST_READ
 
     def _guess(self, drafts: Mapping[Request, list[int]], batch_size: int) -> dict[Request, Guess]:
         """The token after each draft."""
@@ -121,6 +123,10 @@ class DraftModel:
         for request, guess in guesses.items():
             self._chats[request].guesses.append(guess)
         return guesses
+
+
+def _copies_from_before(request: Request, start: int) -> bool:
+    return request.drafter.copy_odds >= UNSEEN_COPY and request.drafter.copy_source < start
 
 
 def _best_rate(hits: Sequence[float], step: float, cost: DraftCost, batch_size: int) -> float:

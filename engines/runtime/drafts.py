@@ -82,6 +82,11 @@ class Drafter:
     def copy_odds(self) -> float:
         return self._by_match[self._matched].rate() if self._matched else 0.0
 
+    @property
+    def copy_source(self) -> int:
+        """Where in the chat the token stands that would be copied next."""
+        return self._next
+
     def draft(self, room: int, cost: DraftCost, batch_size: int) -> list[int]:
         """The tokens that give most text for the time, perhaps none. `cost` is for a step of `batch_size` replies."""
         draft: list[int] = []

@@ -177,7 +177,7 @@ class Scheduler:
         prefilling = [request for request in running if request not in decoding]
         written, uncached = [request.written for request in decoding], list(map(self._uncached, prefilling))
         if not self.backend.holds_back_decoding(written, uncached):
-            drafts = self._speculator.drafts(decoding) if self._speculator and decoding else {}
+            drafts = self._speculator.drafts(decoding, bool(prefilling)) if self._speculator and decoding else {}
             for request in decoding:
                 assert request.slot is not None
                 draft = drafts.get(request, [])
@@ -238,6 +238,8 @@ class Scheduler:
         read = sum(len(feed.tokens) for one, feed in plan.items() if len(feed.tokens) > feed.wanted or one.is_scoring)
         if read >= self.backend.smallest_chunk:
             self._seconds_per_token = seconds / read
+            if self._speculator:
+                self._speculator.timed_prefill(self._seconds_per_token)
         if self._speculator and not read:
             self._speculator.timed(list(plan.values()), seconds)
         row = 0

@@ -19,7 +19,8 @@ class Speculator:
         self._backend, self._costs = backend, StepCosts()
         self._model = DraftModel(backend.sibling, backend.vocab_size, self._costs) if backend.sibling else None
 
-    def drafts(self, requests: Sequence[Request]) -> dict[Request, list[int]]:
+    def drafts(self, requests: Sequence[Request], beside_prefill: bool) -> dict[Request, list[int]]:
+        """Beside a prompt, a step has no arithmetic to spare for the draft model's guesses."""
         batch_size = len(requests)
         cost, longest = (
             self._costs.of_drafts(self._backend.draft_cost, batch_size),
@@ -28,7 +29,7 @@ class Speculator:
         rooms = {request: min(request.limit - len(request.tokens) - 1, longest) for request in requests}
         unsure = {request: room for request, room in rooms.items() if room and request.drafter.copy_odds < SURE_COPY}
         drafts = {}
-        if self._model and unsure:
+        if self._model and unsure and not beside_prefill:
             try:
                 drafts = self._model.drafts(unsure, cost, batch_size)
             except Exception as error:
@@ -43,6 +44,9 @@ class Speculator:
         """The model has taken so long for a step that read no prompt."""
         cost = self._costs.of_drafts(self._backend.draft_cost, len(feeds))
         self._costs.add_step(cost, len(feeds), sum(feed.wanted - 1 for feed in feeds), seconds)
+
+    def timed_prefill(self, seconds_per_token: float) -> None:
+        self._costs.prefill_seconds = seconds_per_token
 
     def forget(self, request: Request) -> None:
         if self._model:

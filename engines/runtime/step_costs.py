@@ -39,6 +39,8 @@ class StepCosts:
     def __init__(self) -> None:
         self._last: _Step | None = None
         self._plain_seconds = 0.0
+        self.prefill_seconds = 0.0
+        """For each token of a prompt."""
         self._rows: defaultdict[int, Median] = defaultdict(Median)  # by the number of replies
         self._draft_steps: defaultdict[int, Median] = defaultdict(Median)
 
@@ -46,7 +48,15 @@ class StepCosts:
         cost = stated.shared_by(replies)
         if not cost.is_guess:
             return cost
-        return cost._replace(each=max(self._rows[replies].given(cost.each), cost.each / 4))
+        guess = max(cost.each, self._roofline(replies))
+        return cost._replace(each=max(self._rows[replies].given(guess), guess / 4))
+
+    def _roofline(self, replies: int) -> float:
+        """A row costs what a prompt's token does, to the extent that arithmetic and not memory sets a step's pace."""
+        if not self._plain_seconds:
+            return 0.0
+        share = min(self.prefill_seconds / self._plain_seconds, 1 / replies)
+        return share * share * replies
 
     def of_draft_step(self, guess: float, replies: int) -> float:
         """A step of the draft model, as a share of the model's own."""

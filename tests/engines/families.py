@@ -54,6 +54,7 @@ LONGROPE = {
     "original_max_position_embeddings": 256,
 }
 MODELS = {
+    "padded rows": ("llama", {"intermediate_size": 1024}),
     "llama": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
     "llama3": ("llama", {"rope_parameters": LLAMA3 | SCALED, "shard": "200KB"}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LINEAR}),

@@ -100,7 +100,7 @@ def while_compiling():
 def while_another_start_compiles():
     from engines.backends.fastcpu.compiling import BUILD, compile_in_background
 
-    (lock := FileLock(writable_folder(f"kernels/{BUILD}") / "lock")).acquire()
+    (lock := FileLock(writable_folder(f"kernels/{BUILD}/forward") / "lock")).acquire()
     compile_in_background()
     time.sleep(0.5)
     return lock

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import subprocess
 import sys
 import threading
@@ -16,14 +17,12 @@ from benchmarks.texts import Texts
 from chatspace import Visitor
 from engines.backends.fastcpu import backend as fastcpu
 from engines.backends.fastcpu import bigrams
-from engines.backends.fastcpu.compiling import BUILD, compile_in_background
 from engines.backends.fastcpu.memory import READY_BYTES, Pages
-from engines.backends.fastcpu.packed import packed_folder
 from engines.backends.fastcpu.packing.checking import mean_kl
 from engines.options import EngineOptions
 from engines.runtime.backend import Feed
 from engines.runtime.drafts import DraftCost
-from engines.sources.disk_cache import digest_of_code, writable_folder
+from engines.sources.disk_cache import digest_of_code
 from engines.sources.hub import fetch
 from tests.engines.families import CLOSE, TOKENS, backend_for
 from tests.fakes import seeded, user
@@ -56,17 +55,20 @@ def test_a_seeded_reply_is_the_same_alone_or_in_a_crowd_warm_or_cold_with_drafts
     texts, sampling = Texts(0), seeded(max_tokens=60, temperature=0.7)
     prompts = [[user(texts.misspelt(80))] for _ in range(8)]
     plain, engine = chatspace.load(small_model, drafts=False, threads=1), chatspace.load(small_model)
+    engine._scheduler.backend.draft_cost = DraftCost(0.03)
     expected = [plain.generate(prompt, sampling, visitor=Visitor(str(at))) for at, prompt in enumerate(prompts)]
     cold, warm = engine.generate_batch(prompts, sampling), engine.generate_batch(prompts, sampling)
     assert cold == warm == expected
     assert sum(reply.accepted_tokens for reply in cold) > 20 and min(reply.cached_tokens for reply in warm) > 80
 
 
-def test_bigrams_are_found_once_and_save_steps_on_fresh_prose(small_model, monkeypatch):
+def test_bigrams_are_found_once_and_save_steps_on_fresh_prose(small_model, monkeypatch, tmp_path):
     monkeypatch.setattr(bigrams, "SECONDS", math.inf)  # however busy the machine is
     monkeypatch.setattr(bigrams, "TOKENS", 4096)
-    source = fetch(str(small_model), None, EngineOptions(), print)
-    (packed_folder(source, print) / "bigrams.json").unlink(missing_ok=True)
+    known = fastcpu.FastCpuBackend._known_bigrams
+    monkeypatch.setattr(
+        fastcpu.FastCpuBackend, "_known_bigrams", lambda self, _: known(self, tmp_path / "bigrams.json")
+    )
     backend = backend_for(small_model)
     [united], [states] = map(backend.vocabulary.encode, (" United", " States"))
     assert backend.bigrams[united][0] == states and not any(backend._runner.lengths)
@@ -151,13 +153,18 @@ def test_a_damaged_packed_model_is_made_again(tmp_path, packs_here, caplog, name
     assert np.array_equal(backend_logits(backend_for(tmp_path), TOKENS), expected) and "damaged" in caplog.text
 
 
-def test_damaged_kernels_are_compiled_again():
-    compile_in_background().result()
-    for saved in writable_folder(f"kernels/{BUILD}/multiply8").rglob("*.nbc"):
+def test_damaged_kernels_are_compiled_again(tmp_path):
+    def finds_damage():
+        code = "from engines.backends.fastcpu.compiling import *; compile_in_background(['round_columns']).result()"
+        env = os.environ | {"HF_ASSETS_CACHE": str(tmp_path)}
+        return (
+            b"damaged" in subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, check=True).stderr
+        )
+
+    assert not finds_damage()
+    for saved in tmp_path.rglob("*.nbc"):
         zero_the_middle(saved)
-    code = "from engines.backends.fastcpu.compiling import *; compile_in_background().result()"
-    logs = [subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr for _ in range(2)]
-    assert [b"damaged" in log for log in logs] == [True, False]
+    assert [finds_damage(), finds_damage()] == [True, False]
 
 
 def test_freed_pages_go_back_to_the_system():

@@ -50,7 +50,7 @@ def three_adapters(tmp_path, name):
     return [None, *(Lora(source_of(tmp_path / str(seed))) for seed in range(3))], [base, *tuned]
 
 
-@pytest.mark.parametrize("name", ["biases", "phi3", "gemma4", "qwen3.5"])
+@pytest.mark.parametrize("name", ["biases", "phi3", "gemma4", "qwen3.5", "padded rows"])
 def test_chats_on_different_adapters_share_a_step_and_each_agrees_with_peft(tmp_path, name):
     loras, models = three_adapters(tmp_path, name)
     expected = [logits_of(model, TOKENS[:60]) for model in models]

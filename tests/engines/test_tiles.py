@@ -52,7 +52,10 @@ def check_rounded_products():
         columns, steps = np.empty((width // 4, 64), np.int32), np.arange(width // 4)
         columns[place_of_step(steps, len(steps), 1)] = w.view(np.int32).T
         sums, offsets = np.full((rows + 1, 64), 7, np.int32), -ZERO * w.sum(1, dtype=np.int32)
-        multiply(a.ctypes.data, rows, width, width, columns.ctypes.data, sums.ctypes.data, 0, offsets.ctypes.data)
+        spaced = np.pad(a, [(0, 0), (0, 64)])
+        multiply(
+            spaced.ctypes.data, rows, width, width + 64, columns.ctypes.data, sums.ctypes.data, 0, offsets.ctypes.data
+        )
         expected = (a - np.uint8(ZERO)).view(np.int8).astype(int) @ w.T.astype(int)
         assert np.array_equal(sums[:rows], expected) and (sums[rows] == 7).all()
 

@@ -110,6 +110,7 @@ def test_reasoning_streams_into_a_fold_and_has_a_switch(thinking_tab):
     expect(tab.replies).to_have_text("3")
     tab.press("New chat")
     tab.choose("Thinking")
+    tab.set("#max-tokens", 7000)
     tab.start("count")
     expect(tab["#live details[open]"]).to_contain_text("1 2 3")
     tab.page.keyboard.press("Escape")
@@ -298,6 +299,7 @@ def test_token_view_branches_from_an_alternative(tab):
 def test_compare_streams_two_replies_and_keeps_either(tab):
     tab.choose("Compare")
     tab.set("#b-system-prompt", "say the other")
+    tab.set("#max-tokens", 7000)
     tab.start("count")
     expect(tab["#side-a"]).to_contain_text("1 2 3")
     expect(tab["#side-b"]).to_contain_text("the other")

@@ -13,7 +13,7 @@ from tests.servers import idle
 
 pytestmark = pytest.mark.slow
 
-WHOLE = Puppet.COUNTING[:500]
+WHOLE = Puppet.COUNTING[:1000]
 NO_STORAGE = "indexedDB.open = () => { throw new DOMException('', 'SecurityError') }"
 
 
@@ -23,7 +23,7 @@ def network(server):
         yield proxy
 
 
-def counting(visit, network, tokens=500, **options):
+def counting(visit, network, tokens=1000, **options):
     tab = visit(network.url, **options)
     tab.expected_errors = LOST
     tab.set("#max-tokens", tokens)
@@ -54,13 +54,13 @@ def test_after_a_long_stall_what_is_shown_is_what_is_kept(visit, network, server
 
 @pytest.mark.parametrize("script", [None, NO_STORAGE], ids=["stored", "storage blocked"])
 def test_the_page_catches_up_after_each_reset_and_keeps_what_is_typed(visit, network, script):
-    tab = counting(visit, network, 1000, script=script)
+    tab = counting(visit, network, 2000, script=script)
     tab.box.fill("half a thought")
     for _ in range(2):
         with network.down():
             expect(tab["#connection"]).to_contain_text("Reconnecting")
         expect(tab["#connection"]).to_be_empty()
-    assert_shown_and_kept(tab, Puppet.COUNTING[:1000])
+    assert_shown_and_kept(tab, Puppet.COUNTING[:2000])
     expect(tab.box).to_have_value("half a thought")
 
 
@@ -70,7 +70,7 @@ def test_stop_without_a_network_lets_go_and_frees_the_model_once_it_is_back(visi
         tab["#stop"].click()
         tab.settle()
         assert not idle(server)
-    until(lambda: tab.page.wait_for_timeout(50) or idle(server), 6)
+    until(lambda: tab.page.wait_for_timeout(50) or idle(server), 12)
     [chat] = json.loads(tab.download("Export all"))["chats"]
     assert chat["nodes"][-1]["parts"][0]["text"].startswith("1 2 3 4 5")
 

@@ -62,6 +62,7 @@ def test_browsers_see_nothing_of_each_other_and_tabs_overwrite_nothing(tab, visi
 
 def test_a_reload_keeps_the_part_received_and_the_draft(tab):
     tab.expected_errors = LOST
+    tab.set("#max-tokens", 7000)
     tab.start("count")
     expect(tab["#live"]).to_contain_text("30 31")
     tab.box.fill("half a thought")
@@ -73,7 +74,7 @@ def test_a_reload_keeps_the_part_received_and_the_draft(tab):
 
 def test_a_killed_server_loses_neither_the_reply_nor_the_typed_message(visit):
     port = free_port()
-    command = [sys.executable, "app.py", "--engine", "tests.fakes:PuppetEngine", "--max-tokens", 600]
+    command = [sys.executable, "app.py", "--engine", "tests.fakes:PuppetEngine", "--max-tokens", 1200]
     with running([*command, "--port", port], port=port) as server:
         tab = visit(server.url)
         tab.expected_errors = LOST
@@ -184,6 +185,7 @@ def test_a_bad_file_changes_nothing(tab):
 def test_a_reply_streams_into_a_long_chat_without_touching_its_history(tab):
     tab.give_file("#import-file", "long.json", [user("Question"), assistant("An **answer**.")] * 100)
     expect(tab.replies).to_have_count(100)
+    tab.set("#max-tokens", 7000)
     tab.start("count")
     expect(tab["#live"]).to_contain_text("20 21")
     tab.page.evaluate("""() => {

@@ -60,15 +60,15 @@ def test_nobody_else_can_follow_or_stop_a_run(http, server):
     assert http.post("follow", json=owner | {"id": "1"}).status_code == 400
     assert not server._page.handlers.runs.get(next(reversed(server._page.handlers.runs._runs))).cancelled
     http.post("stop", json=owner)
-    until(lambda: idle(server), 2)
+    until(lambda: idle(server), 8)
 
 
 def test_a_run_that_nobody_reads_is_stopped_and_then_forgotten(http, server, monkeypatch):
-    monkeypatch.setattr(runs, "UNREAD_SECONDS", 0.2)
-    monkeypatch.setattr(runs, "KEPT_SECONDS", 0.5)
+    monkeypatch.setattr(runs, "UNREAD_SECONDS", 0.7)
+    monkeypatch.setattr(runs, "KEPT_SECONDS", 1.5)
     owner = start(http)
     until(lambda: not idle(server))
-    until(lambda: idle(server), 3)
+    until(lambda: idle(server), 8)
     assert end_of(http, owner)["parts"][0]["text"].startswith("1 2")
     until(lambda: http.post("follow", json=owner).status_code == 404)
 

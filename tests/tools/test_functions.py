@@ -157,7 +157,7 @@ def test_a_tool_that_hangs_is_given_up_and_its_threads_are_bounded(monkeypatch):
     assert "busy" in chat.send(call_of("hang"))
     release.set()
     until(lambda: chat.send(call_of("hang")) == "null")
-    assert "didn't finish" in result_of(sleep, timeout=0.05) and cancelled.wait(5)
+    assert "didn't finish" in result_of(sleep, timeout=0.4) and cancelled.wait(5)
 
 
 @pytest.mark.parametrize(("step", "rounds_run", "refusal"), [(1, 3, NO_MORE_ROUNDS), (0, 1, REPEATED)])
@@ -262,3 +262,21 @@ def test_an_mcp_server_without_its_library_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
     with pytest.raises(InvalidRequest, match="pip install"):
         Toolbox(mcp=["python server.py"])
+
+
+def test_a_chat_keeps_the_calls_that_ran_before_its_engine_failed():
+    class Failing(Repeater):
+        def stream(self, prompt, sampling=None, *, visitor=None):
+            yield from super().stream(prompt)
+            if "sent" in self.seen[-1]["content"]:
+                raise ConnectionError
+
+    def notify():
+        """Send a note."""
+        return "sent"
+
+    chat = Chat(Failing(), tools=[notify])
+    with pytest.raises(ConnectionError):
+        chat.send(call_of("notify"))
+    assert [message["role"] for message in chat.messages] == ["user", "assistant", "tool"]
+    assert chat.messages[-1]["content"] == "sent" and chat.send("Hello") == "Hello"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from chatspace.api.requests import ChatRequest, CompletionRequest
+from chatspace.api.completions import ChatRequest, CompletionRequest
 from chatspace.commands.batch import pictures
 from chatspace.engines import (
     Conversation,

@@ -22,7 +22,8 @@ def padded(size: int) -> int:
 
 
 def row_stride(width: int) -> int:
-    """In floats. Rows that lie whole kilobytes apart compete for the same sets of the CPU's caches."""
+    """In floats. Rows that lie whole kilobytes apart compete for the same sets of the CPU's caches, so those get
+    one more cache line."""
     return width if width % 256 else width + 16
 
 

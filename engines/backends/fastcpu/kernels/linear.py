@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .lora import lora_up
-from .narrow_tile import COLUMN_LENGTH, ROW_LENGTH
+from .narrow_tile import MAX_COLUMN_NORM, MAX_ROW_NORM, is_narrow
 from .records import Constant, Function, Rows, Weights, floats, integers, row_count, share
 from .tile import COLUMNS, FEW_ROWS, LINE, SUMS_IN_16_BITS, ZERO, fetch, fetch_to_write
 from .vectors import (
@@ -40,7 +40,7 @@ WIDE_LENGTH = 46000
 
 
 @inline
-def _least_scale_for_16_bits(x: Any, width: int, is_column: bool) -> float:
+def _least_scale_without_overflow(x: Any, width: int, is_column: bool) -> float:
     """With it, neither a pair of products nor a group of them can overflow."""
     squares, pairs = splat(0), splat(0)
     for at in range(0, width, 2 * LANES):
@@ -48,7 +48,7 @@ def _least_scale_for_16_bits(x: Any, width: int, is_column: bool) -> float:
         squares = larger(squares, group_sums(multiply_add(a, a, b * b)))
         if is_column:
             pairs = larger(pairs, larger(magnitude(pair_sums(a)), magnitude(pair_sums(b))))
-    longest = np.float32(COLUMN_LENGTH if is_column else ROW_LENGTH)
+    longest = np.float32(MAX_COLUMN_NORM if is_column else MAX_ROW_NORM)
     return max(np.sqrt(highest(squares)) / longest, highest(pairs) / np.float32(127))
 
 
@@ -89,7 +89,7 @@ def quantize(x: Any, gains: int, scratch: Any, out: int, size: int, zero: int) -
     if size == 1:
         scale = highest(peak) / np.float32(127)
         if SUMS_IN_16_BITS:
-            scale = max(scale, _least_scale_for_16_bits(scratch, width, not zero))
+            scale = max(scale, _least_scale_without_overflow(scratch, width, not zero))
         inverse, narrow = np.float32(1) / scale, view(out, x.shape, np.int8)
         for at in range(0, width, LANES):
             store(narrow, at, multiply_add(load(scratch, at), inverse, zero))
@@ -144,6 +144,7 @@ class Project(NamedTuple):
     per: int
     bands: Rows
     """With experts, each band's first row, end and expert. Else `NO_ROWS`."""
+    size: int
     multiply: Function
     weights: Weights  # [experts, tiles, a row's bytes * 64]
     columns: Constant  # [experts, tiles, 3, 64]: scales, biases and (as int32) what takes out a zero point of 128
@@ -185,7 +186,7 @@ def project(op: Any, step: Any, task: int, tasks: int, scratch: Any) -> None:
         fetch(address_of(header) + at)
     ahead, width = weights + row_bytes * COLUMNS, COLUMNS // 2 if how == GATE else COLUMNS
     if rows <= FEW_ROWS:
-        if not SUMS_IN_16_BITS:  # the narrow tile chooses its own distance
+        if not is_narrow(op.size):  # the narrow tile chooses its own distance
             ahead = weights + FETCH_DISTANCE
         for row in range(first, end):
             for at in range(0, 4 * width, LINE):

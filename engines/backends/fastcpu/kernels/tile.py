@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from .vectors import I8, I16, I32, I64, call, pick, repeat
 
@@ -77,8 +77,8 @@ class Tile(NamedTuple):
     bytes: Dot
     words: Dot = _portable_words
     sums_in_16_bits: bool = False
-    """Each two neighbouring bytes of a column add up to at most 128 either way, unless the rows stay below 128.
-    That costs the columns half a bit. With the further limits of `narrow_tile.py`, it saves most of the multiplying."""
+    """Whether its instruction adds products of bytes in 16 bits. Then each two neighbouring bytes of a column add up to
+    at most 128 either way, unless the rows stay below 128, which costs the columns half a bit. See `narrow_tile.py`."""
 
 
 def tile_for(features: str) -> Tile:
@@ -174,6 +174,17 @@ def emit_tile(builder: Any, tile: Tile, dot: Dot, rows: int, args: Any) -> None:
                 builder.store(builder.load(sum_), at(builder, sums, place, vector), align=1)
 
 
+@register_jitable
+def row_groups(rows: int) -> int:
+    return (rows + ROWS - 1) // ROWS
+
+
+@register_jitable
+def rows_in_group(rows_left: int, groups_left: int) -> int:
+    """So that the groups are about equal."""
+    return (rows_left + groups_left - 1) // groups_left
+
+
 def _multiply_with(dot_name: str) -> Callable[..., None]:
     @intrinsic
     def tile(_: Any, rows: Any, args: Any) -> Any:
@@ -189,15 +200,16 @@ def _multiply_with(dot_name: str) -> Callable[..., None]:
     ) -> None:
         """sums[rows, 64] = a[rows, row_bytes] x columns, plus the 64 int32 at `offsets` unless that is 0.
 
-        The rows lie `stride` bytes apart. Meanwhile as many bytes as the columns hold are fetched from `ahead`, evenly over the whole time.
+        The rows lie `stride` bytes apart. Meanwhile as many bytes as the columns hold are fetched from `ahead`,
+        evenly over the whole time.
         """
-        groups, length = (rows + ROWS - 1) // ROWS, row_bytes // 4
+        groups, length = row_groups(rows), row_bytes // 4
         ahead_step = (LINE + groups - 1) // groups
         stretch = STRETCH if ROWS_IN_ONE_SWEEP < rows <= FEW_ROWS else length
         for step in range(0, length, stretch):
             first, steps, here = 0, min(stretch, length - step), columns + step * STEP_BYTES
             for group in range(groups):
-                count = (rows - first + groups - group - 1) // (groups - group)
+                count = rows_in_group(rows - first, groups - group)
                 source, out = a + first * stride + 4 * step, sums + first * STEP_BYTES
                 fetch = ahead + step * STEP_BYTES + group * 4 * steps * ahead_step
                 starts, start_bytes = (out, STEP_BYTES) if step else (offsets, 0)

@@ -169,6 +169,7 @@ def multiply(
         scales,
         per,
         bands,
+        size,
         multiply_for(size),
         weights,
         columns,
