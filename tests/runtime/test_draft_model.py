@@ -7,6 +7,7 @@ from engines import Visitor
 from engines.runtime.backend import Sibling
 from engines.runtime.draft_model import FIRST_TOKENS, MOST_READ
 from engines.runtime.drafts import DraftCost
+from engines.runtime.step_costs import StepCosts
 from tests.fakes import HashBackend, engine_on, seeded
 
 
@@ -75,3 +76,30 @@ def test_a_draft_model_that_fails_fails_nobody(caplog):
     small.before_step = lambda _: 1 / (len(small.steps) < 3)
     assert engine.generate("Once upon", seeded(max_tokens=40)) == plain("Once upon", seeded(max_tokens=40))
     assert len(caplog.messages) == 1 and "without the draft model" in caplog.text
+
+
+def test_it_rests_while_a_prompt_is_read():
+    engine, model, small = pair()
+    model.chunk_tokens, draft_steps = 64, []
+    model.before_step = lambda feeds: draft_steps.append((max(len(feed.tokens) for feed in feeds), len(small.steps)))
+    engine.generate_batch(["Once upon", "word " * 100], seeded(max_tokens=60))
+    assert [steps for longest, steps in draft_steps if longest > 40] == [0] * 8 and small.steps
+
+
+def test_it_leaves_a_copy_of_what_it_has_not_read_alone():
+    class Copier(Recent):
+        def logits(self, content):
+            return np.where(np.arange(self.vocab_size) == content[-300], 0.0, -50.0)
+
+    small, text = Recent(context=1024), bytes(np.random.default_rng(0).integers(33, 127, 300).tolist()).decode()
+    engine = engine_on(Copier(sibling=Sibling(small, 0.05)), inline=True)
+    assert engine.generate(text + text[:3], seeded(max_tokens=60)) == text[3:63]
+    assert len(small.steps) <= 2
+
+
+@pytest.mark.parametrize(("replies", "step_seconds", "expected"), [(1, 0.04, 0.0625), (8, 0.08, 0.125), (1, 1, 0.02)])
+def test_until_it_is_measured_a_row_costs_what_reading_prompts_suggests(replies, step_seconds, expected):
+    costs, stated = StepCosts(), DraftCost(0.02, is_guess=True)
+    costs.prefill_seconds = 0.01
+    costs.add_step(stated, replies, 0, step_seconds)
+    assert costs.of_drafts(stated, replies).each == pytest.approx(expected)
