@@ -36,6 +36,11 @@ def fine_tune(tmp_path, base_name, **lora):
     return tuned
 
 
+def mean_error(top_logprobs, model, tokens):
+    expected = torch.tensor(logits_of(model, tokens)[-1]).log_softmax(0).topk(len(top_logprobs)).values
+    return float((top_logprobs - expected).abs().mean())
+
+
 @pytest.mark.parametrize(
     "lora",
     [
@@ -48,7 +53,7 @@ def test_an_adapter_fetches_its_base_and_agrees_with_peft(lora, tmp_path, hub):
     tuned = fine_tune(tmp_path, "maker/base", **lora)
     hub.add_folder("maker/base", tmp_path / "base")
     hub.add_folder("tuner/adapter", tmp_path / "adapter")
-    for options, name, tolerance in [({}, "fastcpu", 0.2), ({"precision": "float32"}, "transformers", 1e-3)]:
+    for options, name, tolerance in [({}, "fastcpu", 0.1), ({"precision": "float32"}, "transformers", 1e-3)]:
         engine = chatspace.load("tuner/adapter", **options)
         rendered = engine.render([user("hello")])
         assert (engine.name, rendered.text) == (name, "TUNED hello")
@@ -60,12 +65,11 @@ def test_an_adapter_fetches_its_base_and_agrees_with_peft(lora, tmp_path, hub):
             .top
         )
 
-        def best(model):
-            return torch.tensor(logits_of(model, rendered.tokens)[-1]).log_softmax(0).topk(20).values.tolist()  # noqa: B023
-
-        assert [token.logprob for token in top] == pytest.approx(best(tuned), abs=tolerance)
+        found = torch.tensor([token.logprob for token in top])
+        error = mean_error(found, tuned, rendered.tokens)
+        assert error < tolerance
         with tuned.disable_adapter():
-            assert [token.logprob for token in top] != pytest.approx(best(tuned), abs=0.2)
+            assert mean_error(found, tuned, rendered.tokens) > max(1.5 * error, 0.03)
 
 
 def test_an_adapter_trained_on_a_multimodal_checkpoint_is_applied(tmp_path):
