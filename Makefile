@@ -2,19 +2,18 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 TORCH := torch==2.16.0
 LLAMA := llama_cpp_python-0.3.38
-# A file's tests share their models, so they stay together.
-TWO_PROCESSES := -n 2 --dist loadfile
 
 .PHONY: run test quick lint browser other-browsers arm
 
 run: .venv/installed
 	$(BIN)/python app.py $(FLAGS)
 
+# A file's tests share their models, so they stay in one process.
 test: lint .venv/llama-converter .venv-gptq/installed browser other-browsers arm
-	$(BIN)/python -m pytest $(TWO_PROCESSES)
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 quick: .venv/installed-dev
-	$(BIN)/python -m pytest $(TWO_PROCESSES) -q -m "not slow"
+	$(BIN)/python -m pytest -n 2 -q -m "not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

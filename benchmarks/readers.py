@@ -192,7 +192,7 @@ def _pixels(text: str) -> Any:
     """With a row of pixels for each 40 characters."""
     data = 100 * text.encode()
     picture = PIL.Image.frombytes("RGBA", (1000, max(1, len(data) // 4000)), data.ljust(4000))
-    picture.save(file := io.BytesIO(), "PNG")
+    picture.save(file := io.BytesIO(), "PNG", compress_level=0)
     return read_picture(file.getvalue())
 
 

@@ -16,6 +16,8 @@ from engines.options import EngineOptions
 from engines.sources.hub import fetch
 from tests.stand_in_hub import Repo
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
@@ -127,7 +129,6 @@ class Mine(Engine):
 """
 
 
-@pytest.mark.slow
 def test_an_own_engine_is_tried_from_the_spaces_folder_before_it_is_sent(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("data").mkdir()

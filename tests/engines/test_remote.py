@@ -18,6 +18,8 @@ from tests.fakes import assistant, image_part, picture_file, system, until, user
 from tests.servers import serving_app
 from tests.stand_in_hub import serving
 
+pytestmark = pytest.mark.slow
+
 KINDS = ["other", "openai", "llama-server", "vllm", "sglang", "ollama"]
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
 ANN, BOB = Visitor("192.0.2.7", "ann"), Visitor("192.0.2.7", "bob")

@@ -12,6 +12,8 @@ from chatspace.ui import gradio_queue
 from tests.fakes import until, user
 from tests.servers import serving_app
 
+pytestmark = pytest.mark.slow
+
 CHAT = {"messages": [user("say my private words")]}
 
 
