@@ -88,10 +88,15 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    for distance in (8, 4, 2, 1):
+def _butterfly(builder: Any, vector: Any, combine: Callable[[Any, Any], Any], distances: tuple[int, ...]) -> Any:
+    """Combines each lane with its partner at each of the distances in turn."""
+    for distance in distances:
         vector = combine(vector, pick(builder, vector, [lane ^ distance for lane in range(LANES)]))
-    return builder.extract_element(vector, I32(0))
+    return vector
+
+
+def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    return builder.extract_element(_butterfly(builder, vector, combine, (8, 4, 2, 1)), I32(0))
 
 
 def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -129,12 +134,6 @@ def _power_of_two(builder: Any, x: Any) -> Any:
     return builder.bitcast(builder.shl(builder.add(whole, INTS([127] * LANES)), INTS([23] * LANES)), FLOATS)
 
 
-def _group_sums(builder: Any, vector: Any) -> Any:
-    for distance in (1, 4, 8):
-        vector = builder.fadd(vector, pick(builder, vector, [lane ^ distance for lane in range(LANES)]))
-    return vector
-
-
 def _keep_between(builder: Any, vector: Any, low: Any, high: Any) -> Any:
     lanes = FLOATS([float(lane) for lane in range(LANES)])
     inside = builder.and_(builder.fcmp_ordered(">=", lanes, low), builder.fcmp_ordered("<", lanes, high))
@@ -150,8 +149,8 @@ total = lanewise(lambda builder, a: _fold(builder, a, builder.fadd), types.float
 highest = lanewise(lambda builder, a: _fold(builder, a, lambda x, y: _larger(builder, x, y)), types.float32)
 hadamard = lanewise(_hadamard)
 """The 16-wide Hadamard transform, four times too long."""
-pair_sums = lanewise(lambda builder, a: builder.fadd(a, pick(builder, a, [lane ^ 1 for lane in range(LANES)])))
-group_sums = lanewise(_group_sums)
+pair_sums = lanewise(lambda builder, a: _butterfly(builder, a, builder.fadd, (1,)))
+group_sums = lanewise(lambda builder, a: _butterfly(builder, a, builder.fadd, (1, 4, 8)))
 """In each lane, the sum of its group: lanes 0, 1, 4, 5, 8, 9, 12 and 13, or the others."""
 exp2 = lanewise(_exp2)
 """2 to the power of x, to 1 part in 10,000, for x up to 127. Below -80 it gives 2**-80."""
